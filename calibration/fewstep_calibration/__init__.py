@@ -1,0 +1,1 @@
+"""Everything that runs a model to measure or improve it."""
