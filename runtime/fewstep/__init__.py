@@ -1,0 +1,22 @@
+"""Make pictures from a fewstep bundle, without PyTorch."""
+
+from fewstep.errors import BackendError, BundleError, Cancelled, FewstepError, NonFiniteError, RequestError
+from fewstep.pipeline import Pipeline, load
+from fewstep.result import Result, Step
+from fewstep.settings import Settings
+from fewstep.version import __version__
+
+__all__ = [
+    "BackendError",
+    "BundleError",
+    "Cancelled",
+    "FewstepError",
+    "NonFiniteError",
+    "Pipeline",
+    "RequestError",
+    "Result",
+    "Settings",
+    "Step",
+    "__version__",
+    "load",
+]

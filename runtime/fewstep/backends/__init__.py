@@ -1,0 +1,68 @@
+"""Choosing a back end and a device. Only the chosen one is imported."""
+
+import importlib
+import re
+from typing import NamedTuple
+
+from fewstep.backends import gpus
+from fewstep.backends.base import Backend
+from fewstep.bundle import Bundle
+from fewstep.errors import BackendError
+
+
+class Provider(NamedTuple):
+    """A module with `open_backend(bundle, precision, device)`, and the extras that install what it imports."""
+
+    module: str
+    install: str
+
+
+# By back end and kind of device, in the order that `auto` tries them.
+PROVIDERS = {
+    ("tensorrt", "cuda"): Provider("tensorrt", "the `tensorrt` or `tensorrt-rtx` extra"),
+    ("xla", "cuda"): Provider("xla", "the `xla` extra and `jax[cuda13]`"),
+    ("onnxruntime", "cuda"): Provider("onnxruntime_cuda", "the `cuda` extra"),
+    ("onnxruntime", "cpu"): Provider("onnxruntime", "the `cpu` extra"),
+    ("xla", "cpu"): Provider("xla", "the `xla` extra"),
+}
+BACKENDS = ("auto", "tensorrt", "onnxruntime", "xla")
+
+
+def open_backend(name: str, device: str | None, bundle: Bundle, precision: str) -> Backend:
+    """Open a back end. One that is named never falls back, and neither does a GPU to the CPU."""
+    if name not in BACKENDS:
+        raise BackendError(f"backend is {name!r}; it must be one of {', '.join(BACKENDS)}.")
+    device = resolve_device(device, precision)
+    kind = device.partition(":")[0]
+    candidates = {backend: row for (backend, on), row in PROVIDERS.items() if on == kind and name in ("auto", backend)}
+    if not candidates:
+        raise BackendError(f"The {name} back end needs an NVIDIA GPU, and the device is cpu. Use onnxruntime or xla.")
+    reasons = []
+    for backend, provider in candidates.items():
+        try:
+            module = importlib.import_module(f"{__name__}.{provider.module}")
+            return module.open_backend(bundle, precision, device)
+        except ImportError as error:
+            reasons.append(f"{backend} cannot be imported ({error}): install {provider.install}.")
+        except BackendError as error:
+            reasons.append(str(error))
+    if kind == "cuda":
+        reasons.append("To run on the CPU instead, give the device cpu.")
+    raise BackendError(f"Cannot run on {device}. {' '.join(reasons)}")
+
+
+def resolve_device(device: str | None, precision: str) -> str:
+    """Return "cpu" or "cuda:N". The default is the first GPU, where there is one."""
+    if device == "cpu" or (device is None and not gpus.find_gpus()):
+        return "cpu"
+    match = re.fullmatch(r"cuda(?::(\d{1,4}))?", "cuda" if device is None else str(device))
+    if not match:
+        raise BackendError(f"device is {device!r}; it must be cpu, cuda or cuda:N.")
+    index, found = int(match[1] or 0), gpus.find_gpus()
+    if index >= len(found):
+        raise BackendError(f"device is {device!r}, and {len(found)} NVIDIA GPUs are visible. Run `fewstep doctor`.")
+    if precision == "fp8" and found[index].capability < gpus.FP8_CAPABILITY:
+        raise BackendError(
+            f"fp8 needs sm89 or newer, and the {found[index].name} is sm{found[index].capability}. Use int8."
+        )
+    return f"cuda:{index}"

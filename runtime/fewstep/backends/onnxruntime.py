@@ -1,0 +1,67 @@
+"""ONNX Runtime on the CPU, where a device tensor is a numpy array."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+from numpy.typing import NDArray
+
+from fewstep.backends.base import Backend
+from fewstep.bundle import Bundle
+from fewstep.errors import BackendError
+from fewstep.manifest import Graph
+
+
+def open_backend(bundle: Bundle, precision: str, device: str) -> Backend:
+    if bundle.manifest.precision == "bf16":
+        raise BackendError("onnxruntime has no bf16 arithmetic on the CPU: use xla, or export in fp16 or fp32.")
+    return OnnxRuntimeBackend(bundle)
+
+
+def open_session(bundle: Bundle, graph: Graph, providers: Sequence[Any]) -> ort.InferenceSession:
+    options = ort.SessionOptions()
+    options.log_severity_level = 3
+    # Each session has its own threads, which would go on spinning while the next graph runs.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    path = bundle.graph_path(graph)
+    try:
+        return ort.InferenceSession(path, options, providers=providers, enable_fallback=False)
+    except Exception as error:  # its exceptions share no narrower base
+        raise BackendError(f"onnxruntime {ort.__version__} cannot load {path}: {error}") from error
+
+
+class OnnxRuntimeBackend(Backend):
+    name = "onnxruntime"
+    device = "cpu"
+
+    def __init__(self, bundle: Bundle) -> None:
+        self._bundle = bundle
+
+    def load(self, graph: Graph) -> "_Session":
+        return _Session(open_session(self._bundle, graph, ["CPUExecutionProvider"]), list(graph.outputs))
+
+    def upload(self, array: NDArray[Any]) -> NDArray[Any]:
+        return np.array(array, order="C")
+
+    def download(self, tensor: NDArray[Any]) -> NDArray[Any]:
+        return tensor
+
+    def concat(self, tensors: Sequence[NDArray[Any]]) -> NDArray[Any]:
+        return np.concatenate(tensors)
+
+    def rows(self, tensor: NDArray[Any], start: int, stop: int) -> NDArray[Any]:
+        return tensor[start:stop]
+
+
+class _Session:
+    def __init__(self, session: ort.InferenceSession, outputs: list[str]) -> None:
+        self._session, self._outputs = session, outputs
+
+    def run(self, inputs: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
+        # An output is a view of the session's arena, and would keep all of it alive after `close`.
+        arrays = [array.copy() for array in self._session.run(self._outputs, inputs)]
+        return dict(zip(self._outputs, arrays, strict=True))
+
+    def close(self) -> None:
+        del self._session

@@ -1,0 +1,98 @@
+"""ONNX graphs lowered through JAX: a GPU back end with no engine to build. The same code runs on the CPU."""
+
+import functools
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import NDArray
+
+from fewstep.backends.base import Backend
+from fewstep.backends.xla.lowering import COMPILER_OPTIONS, lower
+from fewstep.backends.xla.reader import read_model
+from fewstep.bundle import Bundle
+from fewstep.errors import BackendError, DeviceError
+from fewstep.manifest import Graph
+
+
+def open_backend(bundle: Bundle, precision: str, device: str) -> Backend:
+    # JAX would otherwise take three quarters of the GPU's memory at once.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    if jax.config.jax_compilation_cache_dir is None:
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fewstep" / "xla"
+        jax.config.update("jax_compilation_cache_dir", str(cache))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    platform, _, index = device.partition(":")
+    try:
+        return XlaBackend(bundle, device, jax.devices(platform)[int(index or 0)])
+    except (RuntimeError, IndexError) as error:
+        raise BackendError(f"xla cannot use {device} ({error}): install `jax[cuda13]`.") from error
+
+
+@contextmanager
+def _device_errors() -> Iterator[None]:
+    try:
+        yield
+    except jax.errors.JaxRuntimeError as error:
+        summary = str(error).splitlines()[0]
+        if "RESOURCE_EXHAUSTED" in summary:
+            raise BackendError(f"xla ran out of memory ({summary}). Use low-memory mode or a smaller size.") from error
+        raise DeviceError(f"xla failed: {summary}") from error
+
+
+# Jitted, these cost one dispatch each, and a slice at a new offset does not compile again.
+_concat = jax.jit(jnp.concatenate)
+_rows = jax.jit(jax.lax.dynamic_slice_in_dim, static_argnums=2)
+
+
+class XlaBackend(Backend):
+    name = "xla"
+
+    def __init__(self, bundle: Bundle, device: str, target: Any) -> None:
+        self._bundle, self.device, self._target = bundle, device, target
+
+    def load(self, graph: Graph) -> "_Compiled":
+        weights_path = self._bundle.path(graph.weights) if graph.weights else None
+        model = read_model(self._bundle.path(graph.model), weights_path)
+        on_gpu = self.device != "cpu"
+        with _device_errors():
+            weights = {name: jax.device_put(array, self._target) for name, array in model.weights.items()}
+        model.weights.clear()  # unmaps the file
+        function = functools.partial(lower, model, on_gpu=on_gpu)
+        return _Compiled(jax.jit(function, compiler_options=COMPILER_OPTIONS if on_gpu else None), weights)
+
+    def upload(self, array: NDArray[Any]) -> jax.Array:
+        with _device_errors():
+            return jax.device_put(np.array(array), self._target)
+
+    def download(self, tensor: jax.Array) -> NDArray[Any]:
+        with _device_errors():
+            return np.asarray(tensor)
+
+    def concat(self, tensors: Sequence[jax.Array]) -> jax.Array:
+        with _device_errors():
+            return tensors[0] if len(tensors) == 1 else _concat(list(tensors))
+
+    def rows(self, tensor: jax.Array, start: int, stop: int) -> jax.Array:
+        with _device_errors():
+            return tensor if stop - start == tensor.shape[0] else _rows(tensor, start, stop - start)
+
+
+class _Compiled:
+    """Weights are arguments, not constants: XLA neither copies nor folds them, and its cache stays small."""
+
+    def __init__(self, function: Any, weights: dict[str, jax.Array]) -> None:
+        self._function, self._weights = function, weights
+
+    def run(self, inputs: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
+        with _device_errors():
+            return self._function(self._weights, dict(inputs))
+
+    def close(self) -> None:
+        self._function.clear_cache()
+        self._weights.clear()

@@ -1,0 +1,88 @@
+"""Shape and elementwise operators. Given only numpy arrays they return one, so shape arithmetic is never traced."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fewstep.backends.xla.reader import DTYPES
+
+
+def _library(*arrays: Any) -> Any:
+    return np if all(isinstance(array, np.ndarray | np.generic) for array in arrays) else jnp
+
+
+def _elementwise(name: str) -> Callable[..., Any]:
+    return lambda *arrays: getattr(_library(*arrays), name)(*arrays)
+
+
+def _in_fp32(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda x, **attributes: function(x.astype(jnp.float32), **attributes).astype(x.dtype)
+
+
+def _reduction(name: str) -> Callable[..., Any]:
+    def reduce(x: Any, axes: Any = None, *, keepdims: int = 1) -> Any:
+        return getattr(jnp, name)(x, None if axes is None else tuple(axes.tolist()), keepdims=bool(keepdims))
+
+    return reduce
+
+
+def divide(a: Any, b: Any) -> Any:
+    # Only sizes are divided as integers, and they are never negative.
+    return a // b if np.issubdtype(a.dtype, np.integer) else _library(a, b).divide(a, b)
+
+
+def reshape(x: Any, shape: Any, *, allowzero: int = 0) -> Any:
+    return x.reshape([size or x.shape[axis] for axis, size in enumerate(shape.tolist())])
+
+
+def slice_(x: Any, starts: Any, stops: Any, axes: Any) -> Any:
+    index = [slice(None)] * x.ndim
+    for start, stop, axis in zip(starts.tolist(), stops.tolist(), axes.tolist(), strict=True):
+        index[axis] = slice(start, stop)
+    return x[tuple(index)]
+
+
+def gather_nd(x: Any, indices: Any, *, batch_dims: int) -> Any:
+    if batch_dims != 1 or indices.shape[1:] != (1,):
+        raise NotImplementedError("GatherND is lowered only for one index in each row")
+    return x[jnp.arange(x.shape[0]), indices[:, 0]]
+
+
+OPERATORS: dict[str, Callable[..., Any]] = {
+    "Abs": jnp.abs,
+    "Add": _elementwise("add"),
+    "ArgMax": lambda x, *, axis, keepdims: jnp.argmax(x, axis, keepdims=bool(keepdims)),
+    "Cast": lambda x, *, to: x.astype(DTYPES[to]),
+    "Clip": jnp.clip,
+    "Concat": lambda *arrays, axis: _library(*arrays).concatenate(arrays, axis),
+    "Cos": jnp.cos,
+    "Div": divide,
+    "Equal": jnp.equal,
+    "Gather": lambda x, indices, *, axis=0: _library(x, indices).take(x, indices, axis),
+    "GatherND": gather_nd,
+    "Gelu": _in_fp32(lambda x, *, approximate="none": jax.nn.gelu(x, approximate == "tanh")),
+    "Identity": lambda x: x,
+    "Max": _elementwise("maximum"),
+    "Min": _elementwise("minimum"),
+    "Mul": _elementwise("multiply"),
+    "Neg": jnp.negative,
+    "Pad": lambda x, pads: jnp.pad(x, pads.reshape(2, -1).T.tolist()),
+    "ReduceMax": _reduction("max"),
+    "ReduceMean": _reduction("mean"),
+    "ReduceSum": _reduction("sum"),
+    "Relu": jax.nn.relu,
+    "Reshape": reshape,
+    "Round": jnp.round,
+    "Shape": lambda x, *, start=0, end=None: np.array(x.shape[start:end], np.int64),
+    "Sigmoid": _in_fp32(jax.nn.sigmoid),
+    "Sin": jnp.sin,
+    "Slice": slice_,
+    "Sqrt": jnp.sqrt,
+    "Sub": _elementwise("subtract"),
+    "Tanh": _in_fp32(jnp.tanh),
+    "Transpose": lambda x, *, perm: x.transpose(perm),
+    "Unsqueeze": lambda x, axes: _library(x).expand_dims(x, tuple(axes.tolist())),
+}

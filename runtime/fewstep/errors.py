@@ -1,0 +1,33 @@
+"""Every error that a user can cause. A message gives the bad value, the rule and the way out."""
+
+
+class FewstepError(Exception):
+    """The base of all fewstep's errors."""
+
+
+class RequestError(FewstepError, ValueError):
+    """A setting is invalid, or outside what the bundle covers."""
+
+
+class BundleError(FewstepError):
+    """A bundle is missing, damaged or from a newer release."""
+
+
+class CheckpointError(FewstepError):
+    """A checkpoint is missing, damaged or uses something that is not implemented."""
+
+
+class BackendError(FewstepError):
+    """A back end is not installed, or cannot run this bundle on this device."""
+
+
+class DeviceError(BackendError):
+    """The device failed, and this process cannot use it again."""
+
+
+class NonFiniteError(FewstepError):
+    """A network produced NaN or infinity."""
+
+
+class Cancelled(FewstepError):
+    """A step callback cancelled the work."""

@@ -1,0 +1,47 @@
+"""The schema of `manifest.json`: a model described as data."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+import msgspec
+
+from fewstep.manifest.engines import Engine
+from fewstep.manifest.graphs import File, Graph, Record, TensorSpec
+from fewstep.manifest.model import Defaults, Latent, TextEncoder
+from fewstep.manifest.plans import FittedPlan
+from fewstep.manifest.schedules import Schedule
+from fewstep.manifest.variants import Variant
+
+__all__ = ["FORMAT_VERSION", "File", "FloatPrecision", "Graph", "Manifest", "Record", "TensorSpec", "files_in"]
+
+FORMAT_VERSION = 1
+
+FloatPrecision = Literal["fp16", "bf16", "fp32"]
+
+
+class Manifest(Record, frozen=True):
+    format_version: int
+    exported_by: str
+    family: str  # for people to read; no code branches on it
+    precision: FloatPrecision
+    encoders: tuple[TextEncoder, ...]
+    latent: Latent
+    schedule: Schedule
+    defaults: Defaults
+    graphs: dict[str, Graph]
+    variants: dict[str, Variant] = msgspec.field(default_factory=dict)
+    engines: tuple[Engine, ...] = ()
+    plans: dict[str, FittedPlan] = msgspec.field(default_factory=dict)
+
+
+def files_in(record: object) -> Iterator[File]:
+    """Yield every file that a manifest, or a part of one, refers to."""
+    if isinstance(record, File):
+        yield record
+    elif isinstance(record, Record):
+        yield from files_in(msgspec.structs.astuple(record))
+    elif isinstance(record, dict):
+        yield from files_in(tuple(record.values()))
+    elif isinstance(record, tuple | list):
+        for item in record:
+            yield from files_in(item)

@@ -1,0 +1,42 @@
+"""Files and ONNX graphs, as the manifest records them."""
+
+from typing import Annotated
+
+import msgspec
+import xxhash
+
+Positive = Annotated[int, msgspec.Meta(gt=0)]
+# The smallest and largest size of each named dimension.
+Ranges = dict[str, tuple[int, int]]
+
+
+class Record(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """An immutable part of the manifest."""
+
+
+class File(Record, frozen=True):
+    path: str  # relative to the bundle, with forward slashes
+    size: int
+    digest: str  # XXH3-128: fast enough to check on every load
+
+
+class TensorSpec(Record, frozen=True):
+    dtype: str  # as numpy names it
+    shape: tuple[int | str, ...]  # a string names a dynamic dimension
+
+
+class Graph(Record, frozen=True):
+    model: File
+    weights: File | None
+    inputs: dict[str, TensorSpec]
+    outputs: dict[str, TensorSpec]
+    ranges: Ranges
+
+    @property
+    def digest(self) -> str:
+        """Identify the graph with its weights; files made from it record this."""
+        return xxhash.xxh3_128_hexdigest((self.model.digest + (self.weights.digest if self.weights else "")).encode())
+
+    @property
+    def size(self) -> int:
+        return self.model.size + (self.weights.size if self.weights else 0)

@@ -1,0 +1,43 @@
+"""A bundle's graphs on a back end, and how many of them stay in memory."""
+
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from fewstep.backends.base import Backend, Program, Tensor
+from fewstep.errors import NonFiniteError
+from fewstep.manifest import Graph
+
+
+class Networks:
+    def __init__(self, backend: Backend, graphs: Mapping[str, Graph], *, low_memory: bool = False) -> None:
+        self.backend, self.graphs, self.low_memory = backend, graphs, low_memory
+        self.loaded: dict[str, Program] = {}
+
+    def program(self, name: str) -> Program:
+        """Load a graph if need be. In low-memory mode it first unloads any other that has weights."""
+        if name not in self.loaded:
+            if self.low_memory and self.graphs[name].weights:
+                self.unload([other for other in self.loaded if self.graphs[other].weights])
+            self.loaded[name] = self.backend.load(self.graphs[name])
+        return self.loaded[name]
+
+    def run(self, name: str, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return self.program(name).run(inputs)
+
+    def unload(self, names: Iterable[str]) -> None:
+        for name in list(names):
+            self.loaded.pop(name).close()
+
+    def close(self) -> None:
+        self.unload(self.loaded)
+        self.backend.close()
+
+    def require_finite(self, checksums: Iterable[tuple[str, Tensor]]) -> None:
+        """Raise for the first network whose checksum, a sum of its output's magnitudes, is not finite."""
+        for name, checksum in checksums:
+            if not np.isfinite(self.backend.download(checksum)).all():
+                raise NonFiniteError(
+                    f"The {name} network produced NaN or infinity, so there is no picture. If the settings are "
+                    "ordinary, the model needs more range: export it with `--precision bf16` or `fp32`."
+                )

@@ -1,0 +1,62 @@
+"""The per-prompt stage: text to encoder outputs, cached on the device."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from fewstep.backends.base import Tensor
+from fewstep.bundle import Bundle
+from fewstep.manifest.model import TextEncoder
+from fewstep.networks import Networks
+from fewstep.settings import Settings
+from fewstep.tokens import Tokenizer
+
+# An SD3 prompt takes 2.4 MB across its three encoders.
+CACHED_PROMPTS = 64
+
+
+class Encoding(NamedTuple):
+    outputs: dict[str, Tensor]
+    cut: str
+
+
+# One prompt, as each encoder saw it.
+Encoded = dict[str, Encoding]
+
+
+class PromptEncoder:
+    def __init__(self, bundle: Bundle, networks: Networks) -> None:
+        self._networks = networks
+        self._tokenizers = {encoder: Tokenizer(bundle, encoder) for encoder in bundle.manifest.encoders}
+        self._cache: OrderedDict[tuple[str, str, int, int], Encoding] = OrderedDict()
+
+    def encode(self, pictures: Sequence[Settings], *, negative: bool) -> list[Encoded]:
+        """Encode each picture's prompt and then, if asked, each one's negative prompt."""
+        # As in diffusers, clip_skip does not apply to negative prompts.
+        rows = [(picture.prompts, picture.clip_skip or 0) for picture in pictures]
+        if negative:
+            rows += [(picture.negative_prompts, 0) for picture in pictures]
+        encoded: list[Encoded] = [{} for _ in rows]
+        for encoder in self._tokenizers:  # outermost, so that low-memory mode loads each once
+            length = encoder.length or pictures[0].max_sequence_length
+            for row, (texts, clip_skip) in zip(encoded, rows, strict=True):
+                row[encoder.name] = self._cached(encoder, texts[encoder.prompt], length, clip_skip)
+        return encoded
+
+    def clear(self) -> None:
+        self._cache.clear()
+
+    def _cached(self, encoder: TextEncoder, text: str, length: int, clip_skip: int) -> Encoding:
+        skips = "clip_skip" in self._networks.graphs[encoder.name].inputs
+        key = encoder.name, text, length, clip_skip * skips
+        if key not in self._cache:
+            ids, cut = self._tokenizers[encoder](text, length)
+            upload = self._networks.backend.upload
+            inputs = {"ids": upload(ids)} | ({"clip_skip": upload(np.array([clip_skip], np.int32))} if skips else {})
+            self._cache[key] = Encoding(self._networks.run(encoder.name, inputs), cut)
+            if len(self._cache) > CACHED_PROMPTS * len(self._tokenizers):
+                self._cache.popitem(last=False)
+        self._cache.move_to_end(key)
+        return self._cache[key]

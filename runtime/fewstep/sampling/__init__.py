@@ -1,0 +1,1 @@
+"""Samplers as data, and the one loop that runs them."""

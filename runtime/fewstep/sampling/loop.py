@@ -1,0 +1,67 @@
+"""The loop that runs any plan on any back end. Nothing in it copies to or from the host."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fewstep.backends.base import Tensor
+from fewstep.conditioning import Conditioning
+from fewstep.networks import Networks
+from fewstep.sampling.plan import Plan, Source, Term
+
+Stored = dict[tuple[Source, int], Tensor]
+
+
+class Trajectory:
+    """A batch of pictures on its way from noise to clean latents, each by its own plan's weights."""
+
+    def __init__(
+        self,
+        networks: Networks,
+        conditioning: Conditioning,
+        plans: Sequence[Plan],
+        inputs: Mapping[tuple[Source, int], NDArray[np.float32]],
+    ) -> None:
+        self._networks, self._conditioning, self._plans = networks, conditioning, plans
+        self._sums = plans[0].sums
+        upload = networks.backend.upload
+        self.stored: Stored = {key: upload(array) for key, array in inputs.items()}
+        self._weights = upload(_weights([[term for terms in plan.sums for term in terms] for plan in plans]))
+        self._offsets = [0, *accumulate(len(terms) for terms in self._sums)]
+        self._last_use = {(term.source, term.index): at for at, terms in enumerate(self._sums) for term in terms}
+        self.latents, self.checksum = self._next_latents(0)
+
+    def __iter__(self) -> Iterator[int]:
+        """Make each evaluation and its weighted sum, yielding its index."""
+        backend, batch = self._networks.backend, len(self._plans)
+        for index, evaluation in enumerate(self._plans[0].evaluations):
+            self.stored = {key: value for key, value in self.stored.items() if self._last_use.get(key, 0) > index}
+            self.stored["latent", index] = self.latents
+            latents = backend.concat([self.latents] * 2) if evaluation.guided else self.latents
+            feeds = self._conditioning.feeds(index, latents.shape[0]) | {"latents": latents}
+            prediction = self._networks.run("denoiser", feeds)["prediction"]
+            self.stored["conditional", index] = backend.rows(prediction, 0, batch)
+            if evaluation.guided:
+                self.stored["unconditional", index] = backend.rows(prediction, batch, 2 * batch)
+            self.latents, self.checksum = self._next_latents(index + 1)
+            yield index
+
+    def denoised(self, index: int) -> Tensor:
+        """Estimate the clean latents from the evaluation just made. Unlike the loop, this uploads weights."""
+        terms = [plan.evaluations[index].denoised for plan in self._plans]
+        return self._sum(terms[0], self._networks.backend.upload(_weights(terms)))[0]
+
+    def _next_latents(self, at: int) -> tuple[Tensor, Tensor]:
+        weights = self._networks.backend.rows(self._weights, self._offsets[at], self._offsets[at + 1])
+        return self._sum(self._sums[at], weights)
+
+    def _sum(self, terms: Sequence[Term], weights: Tensor) -> tuple[Tensor, Tensor]:
+        stacked = self._networks.backend.concat([self.stored[term.source, term.index] for term in terms])
+        outputs = self._networks.run("step", {"stacked": stacked, "weights": weights})
+        return outputs["latents"], outputs["checksum"]
+
+
+def _weights(terms_by_picture: Sequence[Sequence[Term]]) -> NDArray[np.float32]:
+    return np.array([[term.weight for term in terms] for terms in terms_by_picture], np.float32).T.copy()

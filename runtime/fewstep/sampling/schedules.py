@@ -1,0 +1,51 @@
+"""The noise levels that a sampler visits."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from fewstep.manifest.schedules import FlowSchedule
+
+SCHEDULES = ("diffusers", "even")
+
+
+class Level(NamedTuple):
+    sigma: float
+    timestep: float
+
+
+def default_shift(schedule: FlowSchedule, image_tokens: int) -> float:
+    if schedule.dynamic_shift is None:
+        return schedule.shift
+    (few, many), (low, high) = schedule.dynamic_shift.tokens, schedule.dynamic_shift.log_shifts
+    return math.exp(low + (high - low) * (image_tokens - few) / (many - few))
+
+
+def shifted_levels(schedule: FlowSchedule, grid: Sequence[float], shift: float) -> list[Level]:
+    """Shift a falling grid toward noise (Esser et al. 2024, eq. 23), and end it at zero."""
+    sigmas = np.array([_shifted(sigma, shift) for sigma in [*grid, 0.0]], np.float32)
+    return [Level(float(sigma), float(sigma * schedule.train_timesteps)) for sigma in sigmas]
+
+
+def even_levels(schedule: FlowSchedule, steps: int, shift: float) -> list[Level]:
+    """Equal steps from 1 to 0, which turbo checkpoints are trained on."""
+    return shifted_levels(schedule, np.linspace(1, 1 / steps, steps).tolist(), shift)
+
+
+def flow_match_levels(schedule: FlowSchedule, steps: int, shift: float) -> list[Level]:
+    """The grid of diffusers' FlowMatch schedulers, whose lower end is shifted twice."""
+    lowest = _shifted(1 / schedule.train_timesteps, 1.0 if schedule.dynamic_shift else shift)
+    return shifted_levels(schedule, np.linspace(1, lowest, steps).tolist(), shift)
+
+
+def dpm_solver_levels(schedule: FlowSchedule, steps: int, shift: float) -> list[Level]:
+    """The grid of diffusers' DPMSolverMultistepScheduler with flow sigmas, which truncates its timesteps."""
+    grid = 1 - np.linspace(1, 1 / schedule.train_timesteps, steps + 1)[::-1]
+    sigmas = [_shifted(sigma, shift) for sigma in grid.tolist()]
+    return [Level(sigma, float(int(sigma * schedule.train_timesteps))) for sigma in sigmas]
+
+
+def _shifted(sigma: float, shift: float) -> float:
+    return shift * sigma / (1 + (shift - 1) * sigma)
