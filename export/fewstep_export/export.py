@@ -1,0 +1,86 @@
+"""`fewstep export`: a checkpoint to a bundle."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from fewstep.bundle import Bundle, describe_file, write_manifest
+from fewstep.errors import CheckpointError, RequestError
+from fewstep.files import new_directory, require_disk_space
+from fewstep.manifest import FORMAT_VERSION, FloatPrecision, Manifest
+from fewstep.manifest.model import Defaults, TextEncoder
+from fewstep.progress import progress_bar
+from fewstep.settings import checked_defaults
+from fewstep.version import __version__
+from fewstep_export.checkpoint import INDEX, Checkpoint
+from fewstep_export.families import FAMILIES
+from fewstep_export.families.model import Encoder, Source
+from fewstep_export.graph import DTYPES
+from fewstep_export.saving import save_graph, weight_bytes
+
+
+def export(
+    model: str | os.PathLike[str],
+    bundle: str | os.PathLike[str],
+    *,
+    precision: FloatPrecision = "fp16",
+    t5: bool = True,
+    variant: str | None = None,
+    defaults: Mapping[str, Any] | None = None,
+    progress: bool = False,
+) -> Bundle:
+    """Write a new bundle from a diffusers folder or a Hub id. `defaults` replaces the family's default settings."""
+    if precision not in DTYPES:
+        raise RequestError(f"precision is {precision!r}; export writes {', '.join(DTYPES)}, and calibrate adds 8 bits.")
+    overrides = {name: value for name, value in (defaults or {}).items() if value is not None}
+    if unknown := overrides.keys() - set(Defaults.__struct_fields__):
+        raise RequestError(f"{min(unknown)} is not a default; a bundle has {', '.join(Defaults.__struct_fields__)}.")
+
+    with new_directory(Path(bundle).expanduser()) as root:
+        checkpoint = Checkpoint(os.fspath(model), prefer_fp16=precision == "fp16", variant=variant)
+        pipeline = str(checkpoint.json(INDEX).get("_class_name"))
+        if pipeline not in FAMILIES:
+            raise CheckpointError(f"{checkpoint.name} is a {pipeline}; fewstep implements {', '.join(FAMILIES)}.")
+        source = Source(checkpoint, DTYPES[precision], t5)
+        parts = FAMILIES[pipeline](source)
+        for weights in source.opened:
+            weights.require_all_claimed()
+
+        builders = [*(encoder.graph for encoder in parts.encoders), *parts.graphs]
+        ranges = next(builder.ranges for builder in builders if builder.name == "denoiser")
+        chosen = checked_defaults(msgspec.structs.replace(parts.defaults, **overrides), parts.latent, ranges)
+        total = sum(weight_bytes(builder.model()) for builder in builders)
+        require_disk_space(root, total)
+        with progress_bar("Exporting", total, show=progress, unit="B") as bar:
+            graphs = {
+                builder.name: save_graph(
+                    builder.model(), builder.ranges, root, root / "graphs" / f"{builder.name}.onnx", bar.update
+                )
+                for builder in builders
+            }
+        manifest = Manifest(
+            format_version=FORMAT_VERSION,
+            exported_by=f"fewstep {__version__}",
+            family=parts.family,
+            precision=precision,
+            encoders=tuple(_save_tokenizer(root, encoder) for encoder in parts.encoders),
+            latent=parts.latent,
+            schedule=parts.schedule,
+            defaults=chosen,
+            graphs=graphs,
+        )
+        write_manifest(root, manifest)
+    return Bundle(bundle)
+
+
+def _save_tokenizer(root: Path, encoder: Encoder) -> TextEncoder:
+    path = root / "tokenizers" / f"{encoder.graph.name}.json"
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(encoder.tokenizer.json, encoding="utf-8")
+    file = describe_file(root, path)
+    return TextEncoder(
+        encoder.graph.name, encoder.prompt, file, encoder.tokenizer.pad_id, encoder.length, encoder.layers
+    )

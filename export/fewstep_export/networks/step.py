@@ -1,0 +1,19 @@
+"""The weighted sum that every sampler's step comes down to."""
+
+from fewstep.sampling.plan import MAX_TERMS
+from fewstep_export.graph import FLOAT32, GraphBuilder
+from fewstep_export.networks import BATCH
+
+
+def step(channels: int, sides: tuple[int, int]) -> GraphBuilder:
+    """`stacked` holds a batch of latents for each term, and `weights` a column for each picture."""
+    ranges = {"batch": BATCH, "terms": (1, MAX_TERMS), "stacked_rows": (1, MAX_TERMS * BATCH[1])}
+    graph = GraphBuilder("step", FLOAT32, latent_height=sides, latent_width=sides, **ranges)
+    stacked = graph.input("stacked", ["stacked_rows", channels, "latent_height", "latent_width"])
+    weights = graph.input("weights", ["terms", "batch"])
+    # Not a MatMul, which GPUs would round to TF32.
+    products = stacked.reshape(weights.dims(0, 2), -1) * weights.unsqueeze(2)
+    latents = products.reduce("ReduceSum", 0, keepdims=False).reshape(weights.dims(1), stacked.dims(1, 4))
+    graph.output("latents", latents, ["batch", channels, "latent_height", "latent_width"])
+    graph.checksum(latents)
+    return graph
