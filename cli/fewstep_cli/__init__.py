@@ -1,0 +1,1 @@
+"""The `fewstep` command: parse, call, print."""

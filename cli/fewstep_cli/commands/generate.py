@@ -1,0 +1,104 @@
+import os
+from itertools import count, islice
+from pathlib import Path
+from typing import Any
+
+import click
+from PIL import Image
+
+import fewstep
+from fewstep.bundle import Bundle
+from fewstep.files import replacing
+from fewstep.progress import progress_bar
+from fewstep.settings import resolve
+from fewstep_cli import options
+from fewstep_cli.output import print_json
+
+FORMATS = (".png", ".jpg", ".jpeg", ".webp")
+
+
+def sigmas(value: str) -> list[float]:
+    return [float(number) for number in value.split(",")]
+
+
+@click.command("generate")
+@options.bundle_argument
+@click.argument("prompts", metavar="PROMPT...", nargs=-1, required=True)
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="The file to write; several pictures are numbered.  [default: a new fewstep-N.png]",
+)
+@click.option("--overwrite", is_flag=True, help="Replace a file that is not one of fewstep's PNGs.")
+@click.option("--negative", "negative_prompt", metavar="TEXT", help="What to steer away from.")
+@click.option("--seed", type=int, help="Picture i uses seed + i.  [default: random]")
+@click.option("-n", "--count", "num_images_per_prompt", type=int, help="Pictures for each prompt.")
+@options.sampling_options
+@click.option("--sigmas", type=sigmas, metavar="S,S,...", help="Noise levels before the shift, in place of --steps.")
+@click.option("--clip-skip", type=int, help="Read CLIP this many layers earlier.")
+@click.option("--prompt-2", metavar="TEXT", help="A different prompt for the second text encoder.")
+@click.option("--prompt-3", metavar="TEXT", help="A different prompt for the third text encoder.")
+@click.option("--negative-2", "negative_prompt_2", metavar="TEXT", help="The same for the negative prompt.")
+@click.option("--negative-3", "negative_prompt_3", metavar="TEXT", help="The same for the negative prompt.")
+@options.load_options
+@options.json_option
+def command(
+    bundle: Path, prompts: tuple[str, ...], output: Path | None, overwrite: bool, as_json: bool, **given: Any
+) -> None:
+    """Make pictures. Settings that are left out take the bundle's defaults."""
+    loading = {name: given.pop(name) for name in ("backend", "device", "precision", "low_memory")}
+    settings: Any = options.sampling_settings(**given)
+    # Mistakes are found before the model is loaded, which can take a minute.
+    pictures = len(resolve(Bundle(bundle).manifest, prompts, settings))
+    paths = _new_paths(pictures) if output is None else _named_paths(output, pictures, overwrite)
+    for folder in {path.parent for path in paths}:
+        folder.mkdir(parents=True, exist_ok=True)
+        if not os.access(folder, os.W_OK):
+            raise click.ClickException(f"{folder.resolve()} cannot be written to. Name another place with -o.")
+
+    with fewstep.load(bundle, **loading) as pipeline, progress_bar("Generating", None, show=True) as bar:
+
+        def advance(step: fewstep.Step) -> None:
+            bar.total = step.total * pictures
+            bar.update(len(step.pictures))
+
+        result = pipeline.generate(prompts, callback_on_step_end=advance, **settings)
+
+    for image, path in zip(result.images, paths, strict=True):
+        with replacing(path) as temporary:
+            image.save(temporary, quality=95)
+    for encoder, text in dict.fromkeys((cut.encoder, cut.text) for cut in result.truncated):
+        click.echo(f"Note: {encoder} had no room for {text!r}", err=True)
+    if as_json:
+        files = [str(path) for path in paths]
+        print_json(
+            {"files": files, "settings": result.settings, "truncated": result.truncated, "timings": result.timings}
+        )
+    else:
+        for path, seed in zip(paths, result.seeds, strict=True):
+            click.echo(f"Wrote {path} (seed {seed})")
+
+
+def _new_paths(pictures: int) -> list[Path]:
+    return list(islice((path for at in count(1) if not (path := Path(f"fewstep-{at}.png")).exists()), pictures))
+
+
+def _named_paths(output: Path, pictures: int, overwrite: bool) -> list[Path]:
+    if output.suffix.lower() not in FORMATS:
+        raise click.BadParameter(f"{str(output)!r} must end in one of {', '.join(FORMATS)}.", param_hint="-o")
+    paths = [output] if pictures == 1 else [output.with_stem(f"{output.stem}-{at + 1}") for at in range(pictures)]
+    for path in paths:
+        if path.exists() and not overwrite and not _is_ours(path):
+            raise click.ClickException(
+                f"{path} exists and is not a PNG that fewstep made. Rename it, or add --overwrite."
+            )
+    return paths
+
+
+def _is_ours(path: Path) -> bool:
+    try:
+        with Image.open(path) as image:
+            return "fewstep" in image.info
+    except OSError:
+        return False
