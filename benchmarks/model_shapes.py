@@ -1,0 +1,104 @@
+"""The sizes of published models, and tiny sizes with the same structure."""
+
+from typing import Any, NamedTuple
+
+
+class Component(NamedTuple):
+    library: str
+    class_name: str
+    config: dict[str, Any]
+    tiny: dict[str, Any]
+
+    def changed(self, tiny: dict[str, Any] | None = None, **config: Any) -> "Component":
+        return self._replace(config=self.config | config, tiny=self.tiny | (tiny or {}))
+
+
+CLIP_L = Component(
+    "transformers",
+    "CLIPTextModelWithProjection",
+    {
+        "hidden_size": 768,
+        "projection_dim": 768,
+        "intermediate_size": 3072,
+        "num_attention_heads": 12,
+        "num_hidden_layers": 12,
+        "hidden_act": "quick_gelu",
+        "bos_token_id": 0,
+        "eos_token_id": 2,
+    },
+    {
+        "hidden_size": 32,
+        "projection_dim": 32,
+        "intermediate_size": 64,
+        "num_attention_heads": 1,
+        "num_hidden_layers": 3,
+        "vocab_size": 544,
+    },
+)
+CLIP_G = CLIP_L.changed(
+    hidden_size=1280,
+    projection_dim=1280,
+    intermediate_size=5120,
+    num_attention_heads=20,
+    num_hidden_layers=32,
+    hidden_act="gelu",
+)
+T5_XXL = Component(
+    "transformers",
+    "T5EncoderModel",
+    {"d_model": 4096, "d_ff": 10240, "d_kv": 64, "num_heads": 64, "num_layers": 24, "feed_forward_proj": "gated-gelu"},
+    {"d_model": 96, "d_ff": 128, "d_kv": 32, "num_heads": 2, "num_layers": 2, "vocab_size": 128},
+)
+CLIP_TOKENIZER = Component("transformers", "CLIPTokenizer", {"model_max_length": 77}, {})
+T5_TOKENIZER = Component("transformers", "T5Tokenizer", {"model_max_length": 512}, {})
+VAE = Component(
+    "diffusers",
+    "AutoencoderKL",
+    {
+        "block_out_channels": [128, 256, 512, 512],
+        "down_block_types": ["DownEncoderBlock2D"] * 4,
+        "up_block_types": ["UpDecoderBlock2D"] * 4,
+        "layers_per_block": 2,
+    },
+    {"block_out_channels": [16, 16, 32, 32], "layers_per_block": 1, "norm_num_groups": 8},
+)
+MMDIT = Component(
+    "diffusers",
+    "SD3Transformer2DModel",
+    {"num_layers": 24, "num_attention_heads": 24, "caption_projection_dim": 1536, "pos_embed_max_size": 192},
+    {
+        "num_layers": 3,
+        "num_attention_heads": 2,
+        "attention_head_dim": 32,
+        "caption_projection_dim": 64,
+        "joint_attention_dim": 96,
+        "pooled_projection_dim": 64,
+        "pos_embed_max_size": 24,
+        "sample_size": 8,
+    },
+)
+
+SD3 = {
+    "scheduler": Component("diffusers", "FlowMatchEulerDiscreteScheduler", {"shift": 3.0}, {}),
+    "text_encoder": CLIP_L,
+    "text_encoder_2": CLIP_G,
+    "text_encoder_3": T5_XXL,
+    "tokenizer": CLIP_TOKENIZER,
+    "tokenizer_2": CLIP_TOKENIZER.changed(pad_token="!"),
+    "tokenizer_3": T5_TOKENIZER,
+    "transformer": MMDIT,
+    "vae": VAE.changed(
+        latent_channels=16, scaling_factor=1.5305, shift_factor=0.0609, use_quant_conv=False, use_post_quant_conv=False
+    ),
+}
+SD35_MEDIUM = MMDIT.changed(
+    {"dual_attention_layers": [0]}, qk_norm="rms_norm", pos_embed_max_size=384, dual_attention_layers=list(range(13))
+)
+SD35_LARGE = MMDIT.changed(qk_norm="rms_norm", num_layers=38, num_attention_heads=38, caption_projection_dim=2432)
+
+# By name: the pipeline's class, and its components.
+MODELS: dict[str, tuple[str, dict[str, Component]]] = {
+    "sd3-medium": ("StableDiffusion3Pipeline", SD3),
+    "sd35-medium": ("StableDiffusion3Pipeline", SD3 | {"transformer": SD35_MEDIUM}),
+    "sd35-large": ("StableDiffusion3Pipeline", SD3 | {"transformer": SD35_LARGE}),
+}

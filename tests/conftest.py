@@ -1,0 +1,30 @@
+import os
+import shutil
+
+import pytest
+from hypothesis import settings
+
+from fewstep.backends.gpus import find_gpus
+from tests.models import Models
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not find_gpus():
+            item.add_marker(pytest.mark.skip(reason="no NVIDIA GPU"))
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """Checkpoints and bundles, each made once a run. They are shared: copy one before changing it."""
+    root = tmp_path_factory.getbasetemp()
+    return Models((root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / "models")
+
+
+@pytest.fixture
+def bundle_copy(models, tmp_path):
+    """A tiny fp32 bundle that the test may change."""
+    return shutil.copytree(models.bundle("tiny"), tmp_path / "bundle")
