@@ -1,0 +1,41 @@
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from fewstep.server.config import KEY_VARIABLE, Config
+from fewstep_cli import options
+
+
+def limit(name: str, description: str) -> Callable[[Any], Any]:
+    default = getattr(Config(""), name.removeprefix("--").replace("-", "_"))
+    return click.option(name, type=click.IntRange(1), metavar="N", default=default, show_default=True, help=description)
+
+
+@click.command("serve")
+@options.bundle_argument
+@click.option("--host", default="127.0.0.1", show_default=True, help="Any but loopback needs a key or --no-auth.")
+@click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 takes a free one.")
+@click.option("--api-key", metavar="KEY", envvar=KEY_VARIABLE, show_envvar=True, help="What clients must send.")
+@click.option("--no-auth", is_flag=True, help="Serve anyone who can reach the address, with no key.")
+@click.option("--safety", metavar="MODULE:FUNCTION", help="A function that may reject prompts and pictures.")
+@limit("--max-queue", "Requests held at once, waiting or running.")
+@limit("--max-batch", "Pictures in a batch.")
+@limit("--max-pixels", "Pixels in a picture.")
+@limit("--max-steps", "Steps that a request may ask for.")
+@click.option(
+    "--batch-wait",
+    type=float,
+    metavar="MS",
+    default=Config("").batch_wait,
+    show_default=True,
+    help="How long a request waits for others to share its batch.",
+)
+@options.load_options
+def command(bundle: Path, host: str, port: int, api_key: str | None, no_auth: bool, **given: Any) -> None:
+    """Serve a bundle over the OpenAI images API, with a page at / to try it."""
+    config = Config.of({"bundle": str(bundle), **given})
+    with options.needs_extra("server"):
+        from fewstep.server.standalone import serve
+    serve(config, host, port, api_key, no_auth=no_auth)

@@ -1,0 +1,133 @@
+"""One request for pictures over HTTP, from its first byte to its line in the log."""
+
+import asyncio
+import math
+import secrets
+import time
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from fewstep.server import responses
+from fewstep.server.batcher import Job
+from fewstep.server.bodies import CLIENT_SECONDS
+from fewstep.server.errors import ApiError, explain
+from fewstep.server.logs import log
+from fewstep.server.request import ImageRequest
+from fewstep.server.service import Picture, Service
+
+Reader = Callable[[Request], Awaitable[ImageRequest]]
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream"),
+    (b"cache-control", b"no-store"),
+    (b"x-accel-buffering", b"no"),  # or nginx holds the previews back
+]
+
+
+class Exchange(Response):
+    """A response that does the work while it is being sent, so that it can stop when the client leaves.
+
+    `held` has the exchanges that have a place in the queue. `kind` begins the names of streamed events.
+    """
+
+    def __init__(self, service: Service, held: set["Exchange"], kind: str, read: Reader) -> None:
+        super().__init__()
+        self._service, self._held, self._kind, self._read = service, held, kind, read
+        self._id, self._started = f"req_{secrets.token_hex(12)}", time.monotonic()
+        self._job: Job | None = None
+        self._streaming = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._send, outcome, code = send, "cancelled", None
+        try:
+            self._take_a_place()
+            request = await self._read(Request(scope, receive))
+            response = await _unless_disconnected(receive, self._answer(request))
+            outcome = "ok"
+        except ClientDisconnect:
+            return
+        except Exception as error:
+            failure = explain(error)
+            outcome, code = _outcome(failure), failure.code
+            response = responses.error_event(failure) if self._streaming else responses.error_response(failure)
+        finally:
+            self._finish(outcome, code)
+        if isinstance(response, bytes):
+            await send({"type": "http.response.body", "body": response})
+        else:
+            response.headers["x-request-id"] = self._id
+            await response(scope, receive, send)
+
+    def _take_a_place(self) -> None:
+        service = self._service
+        if len(self._held) >= service.config.max_queue:
+            seconds = max(1, math.ceil(service.batcher.last_batch_seconds))
+            message = f"The queue is full, with {len(self._held)} requests. Try again in {seconds} s."
+            raise ApiError(429, "queue_full", message, retry_after=seconds)
+        self._held.add(self)
+
+    async def _answer(self, request: ImageRequest) -> Response | bytes:
+        """Return the whole response or, if it is streamed, its end."""
+        service, loop, frames = self._service, asyncio.get_running_loop(), asyncio.Queue[Future[Picture]]()
+        if not service.pipeline.done():
+            await asyncio.shield(asyncio.wrap_future(service.pipeline))
+        job = self._job = await asyncio.to_thread(
+            service.prepare, request, lambda frame: loop.call_soon_threadsafe(frames.put_nowait, frame)
+        )
+        service.batcher.submit(job)
+        if request.stream:
+            self._streaming, headers = True, [*_STREAM_HEADERS, (b"x-request-id", self._id.encode())]
+            await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+        size, finished = f"{job.pictures[0].width}x{job.pictures[0].height}", list[Picture]()
+        while len(finished) < request.n:
+            picture = await asyncio.wrap_future(await frames.get())
+            if picture.preview is None:
+                finished.append(picture)
+            if request.stream:
+                await self._stream(responses.picture_event(self._kind, request, size, service.name, picture))
+        return b"" if request.stream else responses.images_response(request, size, service.name, finished)
+
+    async def _stream(self, event: bytes) -> None:
+        try:
+            async with asyncio.timeout(CLIENT_SECONDS):
+                await self._send({"type": "http.response.body", "body": event, "more_body": True})
+        except OSError:  # which includes the timeout
+            raise ClientDisconnect from None
+
+    def _finish(self, outcome: str, code: str | None) -> None:
+        seconds, metrics, about = time.monotonic() - self._started, self._service.metrics, dict[str, object]()
+        self._held.discard(self)
+        if job := self._job:
+            self._service.batcher.drop(job)
+            first, waited = job.pictures[0], None if job.waited is None else round(job.waited, 4)
+            about = {"n": len(job.pictures), "width": first.width, "height": first.height}
+            about |= {"steps": first.num_inference_steps, "queue_seconds": waited}
+        metrics.outcomes[outcome].inc()
+        if outcome == "ok":
+            metrics.request_seconds.observe(seconds)
+        log("request", id=self._id, kind=self._kind, outcome=outcome, code=code, seconds=round(seconds, 4), **about)
+
+
+def _outcome(failure: ApiError) -> str:
+    named = {"queue_full": "overloaded", "moderation_blocked": "rejected"}
+    return named.get(failure.code, "failed" if failure.status >= 500 else "invalid")
+
+
+async def _unless_disconnected(receive: Receive, answer: Awaitable[Response | bytes]) -> Response | bytes:
+    async def disconnect() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    work, gone = asyncio.ensure_future(answer), asyncio.create_task(disconnect())
+    try:
+        await asyncio.wait([work, gone], return_when=asyncio.FIRST_COMPLETED)
+        if not work.done():
+            raise ClientDisconnect
+        return work.result()
+    finally:
+        work.cancel()
+        gone.cancel()

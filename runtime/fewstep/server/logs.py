@@ -1,0 +1,29 @@
+"""The log: a JSON object a line, with no text that a client wrote."""
+
+import json
+import logging
+from datetime import UTC, datetime
+
+_logger = logging.getLogger("fewstep.server")
+
+
+def log(event: str, **fields: object) -> None:
+    _logger.log(logging.ERROR if event == "error" else logging.INFO, event, extra={"fields": fields})
+
+
+def log_to_stderr() -> None:
+    """Write this package's events, and uvicorn's warnings, to standard error."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(_JsonFormatter())
+    for logger, level in (_logger, logging.INFO), (logging.getLogger("uvicorn"), logging.WARNING):
+        logger.handlers, logger.propagate = [handler], False
+        logger.setLevel(level)
+
+
+class _JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        line = {"time": time, "level": record.levelname.lower(), "event": record.getMessage().strip()}
+        if record.exc_info:
+            line["error"] = type(record.exc_info[1]).__name__
+        return json.dumps(line | getattr(record, "fields", {}))

@@ -1,0 +1,92 @@
+"""The request that every front end takes: OpenAI's fields, and the extras that other diffusion servers use."""
+
+import json
+import reprlib
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self, get_args
+
+import msgspec
+from msgspec import Meta
+
+from fewstep.server.errors import invalid
+from fewstep.settings import Options
+
+MAX_N = 10
+MAX_PARTIAL_IMAGES = 8
+# These steer OpenAI's own models and accounts. Clients send them, so they are taken and have no effect.
+IGNORED = {"model", "quality", "style", "complexity", "input_fidelity", "moderation", "user", "safety_identifier"}
+
+Text = Annotated[str | None, "a string"]
+Whole = Annotated[int | None, "a whole number"]
+Number = Annotated[float | None, "a number"]
+
+
+class ImageRequest(msgspec.Struct, frozen=True):
+    """Each field's last annotation is its rule in words. The pipeline checks the ranges that depend on the model."""
+
+    prompt: Annotated[str, "a string"]
+    n: Annotated[int, Meta(ge=1, le=MAX_N), f"a whole number from 1 to {MAX_N}"] = 1
+    size: Annotated[str, Meta(pattern=r"^(auto|\d{1,6}x\d{1,6})\Z"), "auto or WIDTHxHEIGHT, as in 1024x768"] = "auto"
+    output_format: Annotated[Literal["png", "jpeg", "webp"], "png, jpeg or webp"] = "png"
+    output_compression: Annotated[int, Meta(ge=0, le=100), "a whole number from 0 to 100"] = 100
+    response_format: Annotated[Literal["b64_json"], "b64_json, since the server keeps no pictures"] = "b64_json"
+    background: Annotated[Literal["auto", "opaque"], "auto or opaque"] = "auto"
+    stream: Annotated[bool, "true or false"] = False
+    partial_images: Annotated[
+        int, Meta(ge=0, le=MAX_PARTIAL_IMAGES), f"a whole number from 0 to {MAX_PARTIAL_IMAGES}"
+    ] = 0
+    negative_prompt: Text = None
+    num_inference_steps: Whole = None
+    guidance_scale: Number = None
+    seed: Whole = None
+    sampler: Text = None
+    plan: Text = None
+
+    @classmethod
+    def from_json(cls, body: bytes) -> Self:
+        try:
+            fields = json.loads(body)
+        except (ValueError, RecursionError) as error:
+            raise invalid(
+                None, f'The body is not JSON ({error}). Send an object, as in {{"prompt": "a fox"}}.'
+            ) from None
+        if not isinstance(fields, dict):
+            raise invalid(None, f'The body is {reprlib.repr(fields)}. Send an object, as in {{"prompt": "a fox"}}.')
+        return cls.of(fields)
+
+    @classmethod
+    def of(cls, fields: Mapping[str, object]) -> Self:
+        """Check fields, whose values may be text, as in a form. A null one takes its default."""
+        given = {
+            name: _checked(name, value) for name, value in fields.items() if value is not None and name not in IGNORED
+        }
+        if "prompt" not in given:
+            raise invalid("prompt", "prompt is missing; give the text to make a picture of.")
+        return cls(**given)
+
+    @property
+    def options(self) -> Options:
+        """The keywords for `Pipeline.prepare`."""
+        width, height = (None, None) if self.size == "auto" else map(int, self.size.split("x"))
+        return Options(
+            width=width,
+            height=height,
+            num_images_per_prompt=self.n,
+            negative_prompt=self.negative_prompt,
+            num_inference_steps=self.num_inference_steps,
+            guidance_scale=self.guidance_scale,
+            seed=self.seed,
+            sampler=self.sampler,
+            plan=self.plan,
+        )
+
+
+def _checked(name: str, value: object) -> Any:
+    kinds = ImageRequest.__annotations__
+    if name not in kinds:
+        # Ignoring a misspelt setting would return the wrong picture.
+        raise invalid(None, f"{reprlib.repr(name)} is not a field of this request; they are {', '.join(kinds)}.")
+    try:
+        return msgspec.convert(value, kinds[name], strict=False)
+    except (msgspec.ValidationError, UnicodeError):
+        raise invalid(name, f"{name} is {reprlib.repr(value)}; it must be {get_args(kinds[name])[-1]}.") from None

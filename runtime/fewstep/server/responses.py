@@ -1,0 +1,54 @@
+"""Answers in OpenAI's shapes."""
+
+import time
+from collections.abc import Mapping, Sequence
+
+import msgspec
+from starlette.responses import Response
+
+from fewstep.server.errors import ApiError
+from fewstep.server.request import ImageRequest
+from fewstep.server.service import Picture
+
+
+def json_response(body: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(msgspec.json.encode(body), status, headers, "application/json")
+
+
+def error_response(error: ApiError) -> Response:
+    headers = {"retry-after": str(error.retry_after)} if error.retry_after else {}
+    return json_response(
+        error.body, error.status, headers | ({"www-authenticate": "Bearer"} if error.status == 401 else {})
+    )
+
+
+def images_response(request: ImageRequest, size: str, model: str, pictures: Sequence[Picture]) -> Response:
+    data = [_entry(picture) for picture in pictures]
+    return json_response({"created": int(time.time()), "data": data, **_about(request, size, model)})
+
+
+def picture_event(kind: str, request: ImageRequest, size: str, model: str, picture: Picture) -> bytes:
+    name = f"{kind}.completed" if picture.preview is None else f"{kind}.partial_image"
+    fields = {"type": name, "created_at": int(time.time()), "quality": "auto", "image_index": picture.picture}
+    if picture.preview is not None:
+        fields["partial_image_index"] = picture.preview
+    return _event(name, fields | _about(request, size, model) | _entry(picture))
+
+
+def error_event(error: ApiError) -> bytes:
+    return _event("error", {"type": "error", **error.body})
+
+
+def _event(name: str, fields: Mapping[str, object]) -> bytes:
+    return b"event: %s\ndata: %s\n\n" % (name.encode(), msgspec.json.encode(fields))
+
+
+def _about(request: ImageRequest, size: str, model: str) -> dict[str, object]:
+    return {"model": model, "size": size, "output_format": request.output_format, "background": "opaque"}
+
+
+def _entry(picture: Picture) -> dict[str, object]:
+    entry: dict[str, object] = {"b64_json": picture.file, "seed": picture.seed}  # msgspec writes bytes as base64
+    if picture.truncated:
+        entry["truncated"] = [{"encoder": c.encoder, "negative": c.negative, "text": c.text} for c in picture.truncated]
+    return entry

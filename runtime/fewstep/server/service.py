@@ -1,0 +1,114 @@
+"""From a request to encoded pictures. The front ends differ only in how they carry the two."""
+
+import io
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
+
+from fewstep.bundle import Bundle
+from fewstep.pipeline import Pipeline, load
+from fewstep.result import Truncation
+from fewstep.sampling.samplers import SAMPLERS
+from fewstep.server.batcher import Batcher, Frame, Job
+from fewstep.server.config import Config
+from fewstep.server.errors import ApiError, invalid
+from fewstep.server.logs import log
+from fewstep.server.metrics import Metrics
+from fewstep.server.request import ImageRequest
+from fewstep.server.safety import Safety
+from fewstep.server.warmup import warm_up
+
+
+class Picture(NamedTuple):
+    """A frame that has passed the safety check, as a file."""
+
+    picture: int
+    seed: int
+    file: bytes
+    preview: int | None
+    truncated: Sequence[Truncation]
+
+
+class Service:
+    """A model that loads and runs on one thread, while others check and encode its pictures."""
+
+    def __init__(self, config: Config, labels: Mapping[str, str] | None = None) -> None:
+        self.config, self._bundle, self._safety = config, Bundle(config.bundle), Safety(config.safety)
+        self._bundle.graphs(config.precision)
+        self.name, self._created = self._bundle.root.name, int(time.time())
+        self.metrics = Metrics({"model": self.name, **(labels or {})})
+        self.batcher = Batcher(config.batch_wait / 1000, self.metrics)
+        self._device = ThreadPoolExecutor(1, "fewstep-device")
+        self._encoders = ThreadPoolExecutor(thread_name_prefix="fewstep-encoder")
+        self.pipeline: Future[Pipeline] = self._device.submit(self._load)
+        self._loop = self._device.submit(self._run)
+
+    @property
+    def alive(self) -> bool:
+        return self.batcher.failure is None and not self._loop.done()
+
+    @property
+    def ready(self) -> bool:
+        return self.pipeline.done() and not self.pipeline.exception() and self.alive
+
+    @property
+    def description(self) -> dict[str, object]:
+        """OpenAI's model object, and what a request may choose among."""
+        manifest = self._bundle.manifest
+        model = {"id": self.name, "object": "model", "created": self._created, "owned_by": "fewstep"}
+        return model | {"defaults": manifest.defaults, "samplers": list(SAMPLERS), "plans": list(manifest.plans)}
+
+    def close(self) -> None:
+        """Stop after the current step, and free the model."""
+        self.batcher.close()
+        self._device.shutdown()
+        self._encoders.shutdown()
+
+    def prepare(self, request: ImageRequest, deliver: Callable[[Future[Picture]], object]) -> Job:
+        """Check a request and return a job for the batcher. Its pictures are delivered in order, as futures."""
+        pipeline, config = self.pipeline.result(), self.config
+        if (steps := request.num_inference_steps or 0) > config.max_steps:
+            message = f"num_inference_steps is {steps}; this server takes at most {config.max_steps}."
+            raise invalid("num_inference_steps", message)
+        pictures = pipeline.prepare(request.prompt, **request.options)
+        first = pictures[0]
+        if first.width * first.height > config.max_pixels:
+            message = f"size is {first.width}x{first.height}; this server makes at most {config.max_pixels:,} pixels."
+            raise invalid("size", message)
+        self._safety.check(first)
+
+        def finish(frame: Frame | ApiError) -> Picture:
+            if isinstance(frame, ApiError):
+                raise frame
+            with self.metrics.stage("output").time():
+                settings, file = pictures[frame.picture], io.BytesIO()
+                self._safety.check(settings, frame.image)
+                options = {"compress_level": 1} if request.output_format == "png" else {}
+                frame.image.save(file, request.output_format, quality=request.output_compression, **options)
+            return Picture(frame.picture, settings.seed, file.getvalue(), frame.preview, frame.truncated)
+
+        def encode(frame: Frame | ApiError) -> None:
+            deliver(self._encoders.submit(finish, frame))
+
+        batch_size = min(pipeline.batch_size(first), config.max_batch)
+        return Job(pictures, pipeline.batch_key(first), batch_size, request.partial_images * request.stream, encode)
+
+    def _load(self) -> Pipeline:
+        started, config = time.monotonic(), self.config
+        pipeline = load(
+            config.bundle,
+            backend=config.backend,
+            device=config.device,
+            precision=config.precision,
+            plan=config.plan,
+            low_memory=config.low_memory,
+        )
+        warm_up(pipeline, config.max_pixels)
+        backend, seconds = pipeline.networks.backend, round(time.monotonic() - started, 2)
+        log("ready", model=self.name, backend=backend.name, device=backend.device, seconds=seconds)
+        return pipeline
+
+    def _run(self) -> None:
+        with self.pipeline.result() as pipeline:
+            self.batcher.run(pipeline)
