@@ -1,0 +1,6 @@
+"""What the back ends that drive CUDA themselves share: device arrays, one stream and CUDA graphs."""
+
+from fewstep.backends.cuda.backend import CudaBackend
+from fewstep.backends.cuda.device import ALIGNMENT, Device, DeviceArray
+
+__all__ = ["ALIGNMENT", "CudaBackend", "Device", "DeviceArray"]

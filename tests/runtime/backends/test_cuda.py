@@ -1,0 +1,168 @@
+"""The CUDA layer, on a real GPU and on the driver's test double. No TensorRT is needed."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from fewstep.errors import BackendError, DeviceError
+
+driver = pytest.importorskip("cuda.bindings.driver")
+
+from fewstep.backends.cuda import ALIGNMENT, CudaBackend, Device  # noqa: E402
+from tests.doubles.cuda import DriverDouble  # noqa: E402
+
+MIB = 2**20
+
+
+class Tensors(CudaBackend):
+    def load(self, graph):
+        raise NotImplementedError
+
+
+@pytest.fixture
+def double(monkeypatch):
+    double = DriverDouble()
+    monkeypatch.setattr("fewstep.backends.cuda.device.driver", double)
+    yield double
+    double.require_all_released()
+
+
+@pytest.fixture(params=["double", pytest.param("real", marks=pytest.mark.gpu)])
+def backend(request):
+    if request.param == "double":
+        request.getfixturevalue("double")
+    backend = Tensors("cuda:0")
+    yield backend
+    backend.close()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16", "int32", "uint8"])
+def test_arrays_come_back_as_they_went(backend, dtype):
+    array = np.arange(210).reshape(5, 6, 7).astype(dtype)
+    for sent in (array, array.T, array[:0], array[0, 0, :1]):
+        tensor = backend.upload(sent)
+        assert tensor.address % ALIGNMENT == 0
+        np.testing.assert_array_equal(backend.download(tensor), sent, strict=True)
+
+
+def test_an_upload_is_a_copy(backend):
+    array = np.ones(MIB, np.float32)
+    tensor = backend.upload(array)
+    array[:] = 2
+    assert (backend.download(tensor) == 1).all()
+
+
+def test_rows_and_concat_equal_numpys_while_memory_is_reused(backend):
+    random = np.random.default_rng(0)
+    pairs = [(array, backend.upload(array)) for array in random.random((4, 6, 3, 5), np.float32)]
+    for _ in range(200):
+        expected, parts = [], []
+        for array, tensor in (pairs[at] for at in random.integers(4, size=3)):
+            start = int(random.integers(len(array)))
+            stop = start + int(random.integers(1, 6))
+            expected.append(array[start:stop])
+            parts.append(backend.rows(tensor, start, stop))
+        pairs = [*pairs[1:], (np.concatenate(expected), backend.concat(parts))]
+    for array, tensor in pairs:
+        np.testing.assert_array_equal(backend.download(tensor), array)
+
+
+def test_unlike_tensors_are_not_joined(backend):
+    with pytest.raises(ValueError, match="cannot copy"):
+        backend.concat([backend.upload(np.zeros((1, 2))), backend.upload(np.zeros((1, 3)))])
+
+
+def test_a_view_keeps_its_memory(backend):
+    view = backend.rows(backend.upload(np.arange(8.0)), 2, 4)
+    others = [backend.upload(np.zeros(8)) for _ in range(4)]
+    assert not backend.download(others[-1]).any()
+    assert backend.download(view).tolist() == [2, 3]
+
+
+def test_a_graph_runs_when_launched_and_sees_new_contents(backend):
+    cuda = backend.cuda
+    with cuda.current():
+        source, middle, target = (cuda.upload(np.full(1000, value)) for value in (1, 2, 3))
+        graph = cuda.capture(lambda: cuda.copy(cuda.copy(source, middle), target) is target)
+        assert (cuda.download(target) == 3).all()
+        results = []
+        for value in range(5):
+            cuda.copy(cuda.upload(np.full(1000, value)), source)
+            cuda.launch(graph)
+            results.append(cuda.clone(target))
+        cuda.discard(graph)
+        assert [set(cuda.download(result)) for result in results] == [{value} for value in range(5)]
+
+
+def test_the_stream_survives_work_that_cannot_be_captured(backend):
+    cuda = backend.cuda
+
+    def waits():
+        with pytest.raises(DeviceError, match="STREAM_CAPTURE"):
+            cuda.synchronize()
+        return True
+
+    with cuda.current():
+        assert cuda.capture(waits) is None
+        assert cuda.capture(lambda: False) is None
+        with pytest.raises(ZeroDivisionError):
+            cuda.capture(lambda: 1 / 0)
+        assert cuda.download(cuda.upload(np.arange(3))).tolist() == [0, 1, 2]
+
+
+def test_any_thread_can_take_a_turn(backend):
+    tensor = backend.upload(np.arange(2))
+    for _ in range(3):
+        with ThreadPoolExecutor(1) as thread:
+            tensor = thread.submit(backend.concat, [tensor, tensor]).result()
+    assert backend.download(tensor).tolist() == [0, 1] * 8
+
+
+def test_running_out_of_memory_is_not_fatal(backend):
+    with backend.cuda.current(), pytest.raises(BackendError, match="out of memory") as raised:
+        backend.cuda.empty([2**39], np.uint8)
+    assert not isinstance(raised.value, DeviceError)
+    assert backend.download(backend.upload(np.arange(3))).tolist() == [0, 1, 2]
+
+
+def test_a_closed_device_refuses_work(backend):
+    tensor = backend.upload(np.arange(3))
+    backend.close()
+    with pytest.raises(BackendError, match="closed"):
+        backend.download(tensor)
+
+
+def test_a_fault_is_a_device_error_and_closing_still_works(double):
+    backend = Tensors("cuda:0")
+    tensor = backend.upload(np.arange(3))
+    double.fault = driver.CUresult.CUDA_ERROR_ILLEGAL_ADDRESS
+    with pytest.raises(DeviceError, match="CUDA_ERROR_ILLEGAL_ADDRESS"):
+        backend.download(tensor)
+    backend.close()
+
+
+@pytest.mark.gpu
+def test_memory_is_reused_and_trim_and_close_give_it_back():
+    watcher = Device(0)  # keeps the context alive, whose end would free everything
+
+    def taken(since=0):
+        with watcher.current():
+            _, free, total = driver.cuMemGetInfo()
+        return (total - free) / MIB - since
+
+    before = taken()
+    for _ in range(3):
+        cuda = Device(0)
+        with cuda.current():
+            for size in np.random.default_rng(0).integers(1, 256, 300):
+                cuda.empty([int(size) * MIB], np.uint8)
+            cuda.synchronize()
+            assert 200 < taken(before) < 1100
+            cuda.trim()
+            assert taken(before) < 64
+            held = cuda.empty([512 * MIB], np.uint8)
+            assert taken(before) >= held.nbytes / MIB
+        cuda.close()
+        assert taken(before) < 64
+    watcher.close()
