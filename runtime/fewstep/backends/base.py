@@ -53,5 +53,9 @@ class Backend(ABC):
         """Return the shapes at which this back end can run a graph: any that fit one of these."""
         return [graph.ranges]
 
+    def peak_memory(self) -> int | None:
+        """Return the most GPU memory that has been in use, in bytes, where the back end can tell."""
+        return None
+
     def close(self) -> None:  # noqa: B027
         """Free what the back end holds beyond its programs."""

@@ -82,6 +82,9 @@ class XlaBackend(Backend):
         with _device_errors():
             return tensor if stop - start == tensor.shape[0] else _rows(tensor, start, stop - start)
 
+    def peak_memory(self) -> int | None:
+        return (self._target.memory_stats() or {}).get("peak_bytes_in_use")
+
 
 class _Compiled:
     """Weights are arguments, not constants: XLA neither copies nor folds them, and its cache stays small."""

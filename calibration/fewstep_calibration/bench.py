@@ -1,0 +1,94 @@
+"""`fewstep bench`: latency, throughput, memory and cold start."""
+
+import multiprocessing
+import statistics
+import sys
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from typing import Any
+
+import msgspec
+
+import fewstep
+from fewstep.backends.gpus import find_gpus
+from fewstep.planning import plan_for
+
+
+class Timing(msgspec.Struct, frozen=True):
+    seconds: float  # the median
+    fastest: float
+    slowest: float
+    stages: dict[str, float]
+
+
+class Measurement(msgspec.Struct, frozen=True):
+    backend: str
+    device: str
+    precision: str
+    plan: str | None
+    size: str
+    batch: int
+    evaluations: int
+    timing: Timing
+    pictures_per_second: float
+    cold_start: float  # from process start to the first picture
+    host_bytes: int | None
+    device_bytes: int | None
+
+
+def prompt_for(run: int) -> str:
+    """A new prompt for each run, so that the prompt cache does not flatter the times."""
+    return f"a red fox in deep snow, photograph {run}"
+
+
+def time_runs(run: Callable[[str], Mapping[str, float]], runs: int) -> Timing:
+    """Time a function from a prompt to finished pictures on the host. It returns its seconds by stage."""
+    seconds, stages = [], []
+    for index in range(runs):
+        started = time.perf_counter()
+        stages.append(run(prompt_for(index + 1)))
+        seconds.append(time.perf_counter() - started)
+    by_stage = {name: statistics.median(stage[name] for stage in stages) for name in stages[0] if name != "total"}
+    return Timing(statistics.median(seconds), min(seconds), max(seconds), by_stage)
+
+
+def peak_host_memory() -> int | None:
+    """Return the most memory that this process has had resident, mapped files included."""
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def measure(loading: Mapping[str, Any], settings: Mapping[str, Any], runs: int) -> Measurement:
+    """Measure `fewstep.load(**loading).generate(**settings)` in a new process, whose start and memory are its own."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        try:
+            return process.submit(_measure, loading, settings, runs, time.time()).result()
+        except BrokenProcessPool as error:
+            raise fewstep.BackendError("The process was killed, most likely for memory. Try --low-memory.") from error
+
+
+def _measure(loading: Mapping[str, Any], settings: Mapping[str, Any], runs: int, started: float) -> Measurement:
+    with fewstep.load(**loading) as pipeline:
+        first = pipeline.generate(prompt_for(0), seed=0, **settings).settings
+        cold_start = time.time() - started
+        timing = time_runs(lambda prompt: pipeline.generate(prompt, seed=0, **settings).timings, runs)
+        backend = pipeline.networks.backend
+        return Measurement(
+            backend=backend.name,
+            device="cpu" if backend.device == "cpu" else find_gpus()[int(backend.device.partition(":")[2])].name,
+            precision=pipeline.precision,
+            plan=first[0].plan,
+            size=f"{first[0].width}x{first[0].height}",
+            batch=len(first),
+            evaluations=plan_for(pipeline.bundle, first[0], pipeline.precision).cost,
+            timing=timing,
+            pictures_per_second=len(first) / timing.seconds,
+            cold_start=cold_start,
+            host_bytes=peak_host_memory(),
+            device_bytes=backend.peak_memory(),
+        )

@@ -1,0 +1,3 @@
+from fewstep_cli.main import main
+
+main(prog_name="fewstep")

@@ -1,0 +1,111 @@
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import click
+
+from fewstep import FewstepError
+from fewstep.backends import BACKENDS, PROVIDERS, resolve_device
+from fewstep.bundle import Bundle
+from fewstep.progress import progress_bar
+from fewstep_cli import options
+from fewstep_cli.output import format_bytes, print_json, print_table
+
+STAGES = ("encode", "condition", "denoise", "decode")
+
+
+@click.command("bench")
+@options.bundle_argument
+@click.option(
+    "--backend", "backends", type=click.Choice(BACKENDS), multiple=True, help="Repeatable.  [default: each that runs]"
+)
+@click.option(
+    "--precision",
+    "precisions",
+    type=click.Choice(options.PRECISIONS),
+    multiple=True,
+    help="Repeatable.  [default: all]",
+)
+@click.option(
+    "--plan", "plans", metavar="NAME", multiple=True, help="Repeatable; timed beside the sampler.  [default: all]"
+)
+@click.option("--device", metavar="cpu|cuda[:N]", help="Where to run.  [default: the first GPU, if there is one]")
+@click.option("--low-memory", is_flag=True, help="Hold one network in memory at a time.")
+@click.option("--batch", type=int, default=1, show_default=True, help="Pictures in each request.")
+@click.option(
+    "--runs", type=click.IntRange(1, 1000), default=5, show_default=True, help="Timed requests, after one more."
+)
+@options.sampling_options
+@options.json_option
+def command(
+    bundle: Path,
+    backends: tuple[str, ...],
+    precisions: tuple[str, ...],
+    plans: tuple[str, ...],
+    device: str | None,
+    low_memory: bool,
+    batch: int,
+    runs: int,
+    as_json: bool,
+    **sampling: Any,
+) -> None:
+    """Measure speed and memory for each back end, precision and plan.
+
+    Each combination runs in a new process. Times are medians, in seconds.
+    """
+    from fewstep_calibration.bench import measure
+
+    opened, settings = Bundle(bundle), options.sampling_settings(**sampling) | {"num_images_per_prompt": batch}
+    kind = resolve_device(device, opened.manifest.precision).partition(":")[0]
+    asked = [*backends, *precisions, *plans]
+    backends = backends or tuple(name for name, on in PROVIDERS if on == kind)
+    cases = list(product(backends, precisions or opened.precisions, [None, *(plans or opened.manifest.plans)]))
+    measured, skipped = [], {}
+    with progress_bar("Measuring", len(cases), show=True, unit="case") as bar:
+        for backend, precision, plan in cases:
+            loading = {
+                "backend": backend,
+                "precision": precision,
+                "plan": plan,
+                "device": device,
+                "low_memory": low_memory,
+            }
+            try:
+                measured.append(measure({"bundle": bundle, **loading}, settings, runs))
+            except FewstepError as error:
+                skipped[" ".join(filter(None, (backend, precision, plan)))] = str(error)
+            bar.update()
+
+    if as_json:
+        print_json({"measurements": measured, "skipped": skipped})
+    elif measured:
+        click.echo(f"{measured[0].size}, batch {batch}, on {measured[0].device}")
+        print_table(
+            [
+                "backend",
+                "precision",
+                "plan",
+                "evaluations",
+                "latency",
+                *STAGES,
+                "pictures/s",
+                "cold start",
+                "host",
+                "GPU",
+            ],
+            [
+                [
+                    *(row.backend, row.precision, row.plan or "-", row.evaluations),
+                    *(f"{seconds:.3f}" for seconds in (row.timing.seconds, *map(row.timing.stages.get, STAGES))),
+                    *(f"{row.pictures_per_second:.2f}", f"{row.cold_start:.1f}"),
+                    *("-" if size is None else format_bytes(size) for size in (row.host_bytes, row.device_bytes)),
+                ]
+                for row in measured
+            ],
+        )
+    for case, reason in skipped.items():
+        click.echo(f"Skipped {case}: {reason}", err=True)
+    ran = {name for row in measured for name in ("auto", row.backend, row.precision, row.plan)}
+    missed = [name for name in asked if name not in ran]
+    if missed or not measured:
+        raise click.ClickException(f"Could not measure {', '.join(missed) or 'anything'}, for the reasons above.")
