@@ -113,5 +113,9 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "RMSNormalization": rms_norm,
     "Softmax": lambda x, *, axis: jax.nn.softmax(x.astype(jnp.float32), axis).astype(x.dtype),
 }
-GPU_OPERATORS: dict[str, Callable[..., Any]] = {"Attention": functools.partial(attention, cudnn=True)}
+GPU_OPERATORS: dict[str, Callable[..., Any]] = {
+    "Attention": functools.partial(attention, cudnn=True),
+    # With no casts around it, XLA folds it into the product before it, which evaluates it in fp32.
+    "Gelu": lambda x, *, approximate="none": jax.nn.gelu(x, approximate == "tanh"),
+}
 TAKE_QUANTIZED = frozenset({"Gemm"})

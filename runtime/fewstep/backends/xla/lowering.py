@@ -11,6 +11,8 @@ from fewstep.errors import BackendError
 COMPILER_OPTIONS: dict[str, Any] = {
     # cuBLASLt has the fast 8-bit products, and nothing to tune for minutes.
     "xla_gpu_enable_triton_gemm": False,
+    # Merging products that share an input would copy their weights on every run.
+    "xla_gpu_dot_merger_threshold_mb": 0,
 }
 
 _OPERATORS = operators.OPERATORS | kernels.OPERATORS
