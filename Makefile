@@ -29,5 +29,5 @@ $(VENV)/.demo: pyproject.toml | $(BIN)/python
 	touch $@
 
 $(VENV)/.dev: pyproject.toml $(VENV)/.demo
-	$(PIP) --editable ".[dev,xla]"
+	$(PIP) --editable ".[dev]"
 	touch $@

@@ -12,6 +12,11 @@ from fewstep.bundle import Bundle
 from fewstep.errors import BackendError
 from fewstep.manifest import Graph
 
+# On the CPU, onnxruntime widens fp16 weights and repacks all of them. Past this size they stay in the file instead,
+# and each is converted as it is used: slightly slower, but T5-XXL then needs no 19 GB.
+MAPPED_BYTES = 5 * 1024**3
+_CPU = "CPUExecutionProvider"
+
 
 def open_backend(bundle: Bundle, precision: str, device: str) -> Backend:
     if bundle.manifest.precision == "bf16":
@@ -24,6 +29,12 @@ def open_session(bundle: Bundle, graph: Graph, providers: Sequence[Any]) -> ort.
     options.log_severity_level = 3
     # Each session has its own threads, which would go on spinning while the next graph runs.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    if graph.size > MAPPED_BYTES and list(providers) == [_CPU]:
+        options.add_session_config_entry("session.disable_prepacking", "1")
+        options.add_session_config_entry(
+            "optimization.disable_specified_optimizers", "FuseFp16InitializerToFp32NodeTransformer"
+        )
+        options.execution_order = ort.ExecutionOrder.PRIORITY_BASED  # the default would convert every weight first
     path = bundle.graph_path(graph)
     try:
         return ort.InferenceSession(path, options, providers=providers, enable_fallback=False)
@@ -39,7 +50,7 @@ class OnnxRuntimeBackend(Backend):
         self._bundle = bundle
 
     def load(self, graph: Graph) -> "_Session":
-        return _Session(open_session(self._bundle, graph, ["CPUExecutionProvider"]), list(graph.outputs))
+        return _Session(open_session(self._bundle, graph, [_CPU]), list(graph.outputs))
 
     def upload(self, array: NDArray[Any]) -> NDArray[Any]:
         return np.array(array, order="C")

@@ -32,6 +32,11 @@ class Graph(Record, frozen=True):
     outputs: dict[str, TensorSpec]
     ranges: Ranges
 
+    def __post_init__(self) -> None:
+        dynamic = {dim for spec in self.inputs.values() for dim in spec.shape if isinstance(dim, str)}
+        if missing := dynamic - self.ranges.keys():
+            raise ValueError(f"{self.model.path} has no range for {min(missing)}")
+
     @property
     def digest(self) -> str:
         """Identify the graph with its weights; files made from it record this."""
