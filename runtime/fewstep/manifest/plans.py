@@ -10,7 +10,7 @@ from fewstep.manifest.model import Defaults
 if TYPE_CHECKING:
     from fewstep.settings import Settings
 
-_FIXED = ("num_inference_steps", "guidance_scale", "sampler", "schedule", "max_sequence_length")
+_FIXED = [name for name in Defaults.__struct_fields__ if name not in ("width", "height", "shift")]
 
 
 class Fit(Record, frozen=True):
