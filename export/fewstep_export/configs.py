@@ -21,7 +21,7 @@ C = TypeVar("C", bound=Config)
 
 
 def parse_config(source: str, values: Mapping[str, Any], kind: type[C]) -> C:
-    fields = get_type_hints(kind)
+    fields = get_type_hints(kind, include_extras=True)
     for name, value in values.items():
         if name in kind.__struct_fields__:
             try:

@@ -166,6 +166,6 @@ def largest_magnitude(array: NDArray[Any]) -> float:
 
 
 def _converted(name: str, array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
-    if dtype == FLOAT16 != array.dtype and (largest := largest_magnitude(array)) > np.finfo(FLOAT16).max:
+    if dtype == FLOAT16 != array.dtype and (largest := largest_magnitude(array)) > float(np.finfo(FLOAT16).max):
         raise CheckpointError(f"{name} reaches {largest:.3g}, and fp16 ends at 65,504. Export in bf16 or fp32.")
     return array.astype(dtype, copy=False)

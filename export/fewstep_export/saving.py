@@ -28,6 +28,9 @@ def save_graph(
     """Write a model to `path` in the bundle at `root`, and return its entry for the manifest."""
     path.parent.mkdir(parents=True, exist_ok=True)
     weights = _save_weights(model, root, path.with_suffix(".weights"), on_written) if _external(model) else None
+    for value in model.graph.initializers.values():
+        if isinstance(value.const_value, ir.LazyTensor):  # read here, since the serializer would wrap its errors
+            value.const_value = ir.tensor(value.const_value.numpy(), name=value.name)
     with path.open("wb") as stream:
         stream.write(ir.to_proto(model).SerializeToString())
         stream.flush()

@@ -1,0 +1,98 @@
+import json
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+from click.testing import CliRunner
+from PIL import Image
+
+import fewstep
+from fewstep_cli.main import main
+
+QUICK = ["--steps", "2", "--max-sequence-length", "8", "--device", "cpu"]
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return lambda *arguments: CliRunner().invoke(
+        main, [str(argument) for argument in arguments], catch_exceptions=False
+    )
+
+
+def test_every_command_and_option_has_help(run):
+    for name in main.list_commands(None):
+        assert run(name, "--help").exit_code == 0
+        assert all(option.help for option in main.get_command(None, name).params if option.param_type_name == "option")
+
+
+def test_export_and_generate_give_the_librarys_picture(run, models):
+    assert run("export", models.checkpoint("tiny"), "b", "--size", "48x32", "--guidance", "3").exit_code == 0
+    report = json.loads(run("generate", "b", "a fox", "-o", "out/fox.png", "--seed", 5, "--json", *QUICK).stdout)
+    with fewstep.load("b", device="cpu") as pipeline, Image.open("out/fox.png") as saved:
+        expected = pipeline.generate("a fox", seed=5, num_inference_steps=2, max_sequence_length=8).images[0]
+        assert saved.size == (48, 32)
+        assert saved.tobytes() == expected.tobytes()
+        assert json.loads(saved.text["fewstep"])["settings"] == report["settings"][0]
+
+
+def test_pictures_never_replace_other_files(run, models, tmp_path):
+    bundle = models.bundle("tiny")
+    Image.new("RGB", (1, 1)).save("photo.png")
+    assert "--overwrite" in run("generate", bundle, "a", "-o", "photo.png", *QUICK).stderr
+    for arguments in (["-n", 2], [], ["-o", "x.jpg", "-n", 2], ["-o", "fewstep-1.png"]):
+        assert run("generate", bundle, "a", *arguments, *QUICK).exit_code == 0
+    names = {"photo.png", "fewstep-1.png", "fewstep-2.png", "fewstep-3.png", "x-1.jpg", "x-2.jpg"}
+    assert {path.name for path in tmp_path.iterdir()} == names
+    assert Image.open("photo.png").size == (1, 1)
+
+
+def test_a_cut_prompt_is_reported(run, models):
+    assert "t5 had no room for 'ghij'" in run("generate", models.bundle("tiny"), "abcdefghij", *QUICK).stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--size", "big"], "WIDTHxHEIGHT"),
+        (["--size", "70x64"], "Try 64 or 80"),
+        (["--guidance", "nan"], "from 0 to 100"),
+        (["--sigmas", "1,x"], "--sigmas"),
+        (["-o", "fox.txt"], ".png"),
+        (["--precision", "fp8"], "fewstep calibrate"),
+    ],
+)
+def test_a_mistake_is_one_clear_error(run, models, arguments, message):
+    result = run("generate", models.bundle("tiny"), "a", *arguments)
+    assert result.exit_code != 0
+    assert message in result.stderr.splitlines()[-1]
+
+
+def test_a_killed_export_leaves_no_bundle_and_a_rerun_succeeds(run, models, tmp_path):
+    with subprocess.Popen([sys.executable, "-m", "fewstep_cli", "export", models.checkpoint("tiny"), "b"]) as process:
+        while process.poll() is None and not any(tmp_path.rglob("*.weights")):
+            time.sleep(0.001)
+        process.kill()
+    assert process.returncode == -signal.SIGKILL
+    assert not (tmp_path / "b").exists()
+    assert run("export", models.checkpoint("tiny"), "b").exit_code == 0
+    assert [path.name for path in tmp_path.iterdir()] == ["b"]
+
+
+def test_bench_measures_what_runs_and_fails_on_what_was_asked_for(run, models):
+    result = run(
+        "bench", models.bundle("tiny"), "--backend", "onnxruntime", "--runs", 2, "--batch", 2, "--json", *QUICK
+    )
+    (row,) = json.loads(result.stdout)["measurements"]
+    assert (row["backend"], row["precision"], row["evaluations"], row["batch"]) == ("onnxruntime", "fp32", 4, 2)
+    assert set(row["timing"]["stages"]) == {"encode", "condition", "denoise", "decode"}
+    assert row["cold_start"] > row["timing"]["seconds"] > 0
+
+    result = run(
+        "bench", models.bundle("tiny"), "--backend", "onnxruntime", "--backend", "tensorrt", "--runs", 1, *QUICK
+    )
+    assert result.exit_code == 1
+    assert "onnxruntime  fp32" in result.stdout
+    assert "Could not measure tensorrt" in result.stderr

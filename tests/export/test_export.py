@@ -1,0 +1,140 @@
+import json
+import shutil
+from types import SimpleNamespace
+
+import huggingface_hub
+import onnx
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from fewstep.bundle import Bundle
+from fewstep.errors import CheckpointError, FewstepError, RequestError
+from fewstep_export.export import export
+
+TRANSFORMER = "transformer/diffusion_pytorch_model.safetensors"
+
+
+@pytest.fixture
+def checkpoint(models, tmp_path):
+    return shutil.copytree(models.checkpoint("tiny"), tmp_path / "checkpoint")
+
+
+@pytest.fixture(scope="module")
+def sharded(models, tmp_path_factory):
+    """The same weights as diffusers itself saves them: in shards, as an fp16 variant."""
+    import diffusers
+
+    folder = tmp_path_factory.mktemp("sharded")
+    pipeline = diffusers.DiffusionPipeline.from_pretrained(models.checkpoint("tiny"), dtype=torch.float16)
+    pipeline.save_pretrained(folder, variant="fp16", max_shard_size="100KB")
+    return folder
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def edit_weights(path, edit):
+    weights = load_file(path)
+    edit(weights)
+    save_file(weights, path)
+
+
+def weight_digests(bundle):
+    return {name: graph.weights and graph.weights.digest for name, graph in bundle.graphs().items()}
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16", "fp32"])
+def test_graphs_are_valid_standard_onnx(models, precision):
+    bundle = Bundle(models.bundle("tiny", precision))
+    for graph in bundle.graphs().values():
+        onnx.checker.check_model(bundle.graph_path(graph), full_check=True)
+        assert {node.domain for node in onnx.load(bundle.graph_path(graph), load_external_data=False).graph.node} == {
+            ""
+        }
+
+
+def test_shards_and_variants_give_the_same_weights(models, sharded, tmp_path):
+    assert len(list(sharded.glob("transformer/*.safetensors"))) > 1
+    assert weight_digests(export(sharded, tmp_path / "bundle")) == weight_digests(Bundle(models.bundle("tiny", "fp16")))
+
+
+def test_only_the_needed_files_are_downloaded(models, sharded, tmp_path, monkeypatch):
+    """The Hub is a test double here: a listing of a folder, with the other files that such repositories hold."""
+    served = [path.relative_to(sharded).as_posix() for path in sharded.rglob("*") if path.is_file()]
+    listing = [*served, TRANSFORMER, "sd3_medium.safetensors", "vae/diffusion_pytorch_model.bin"]
+    fetched = set()
+    siblings = [SimpleNamespace(rfilename=name) for name in listing]
+    monkeypatch.setattr(huggingface_hub, "model_info", lambda *_, **__: SimpleNamespace(siblings=siblings))
+    monkeypatch.setattr(
+        huggingface_hub, "hf_hub_download", lambda _, name, **__: fetched.add(name) or str(sharded / name)
+    )
+    bundle = export("owner/model", tmp_path / "bundle", t5=False)
+    assert [encoder.name for encoder in bundle.manifest.encoders] == ["clip_l", "clip_g"]
+    assert fetched == {name for name in served if "_3/" not in name}
+
+
+@pytest.mark.hub
+def test_the_real_hub_is_asked_for_an_id(tmp_path):
+    with pytest.raises(CheckpointError, match=r"google/flan-t5-small has no model_index\.json"):
+        export("google/flan-t5-small", tmp_path / "bundle")
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (
+            lambda c: edit_json(c / "transformer/config.json", qk_norm="layer_norm"),
+            "'layer_norm'; fewstep implements 'rms_norm'",
+        ),
+        (lambda c: edit_json(c / "transformer/config.json", novelty=1), "novelty, which is not implemented"),
+        (lambda c: edit_json(c / "transformer/config.json", num_layers=-1), "num_layers to -1"),
+        (lambda c: edit_json(c / "transformer/config.json", num_layers=4), "transformer_blocks"),
+        (lambda c: edit_json(c / "text_encoder/config.json", projection_dim=8), "pooled_projection_dim"),
+        (lambda c: edit_json(c / "text_encoder_3/config.json", feed_forward_proj="relu"), "gated-gelu"),
+        (lambda c: edit_json(c / "scheduler/scheduler_config.json", invert_sigmas=True), "invert_sigmas"),
+        (lambda c: edit_json(c / "model_index.json", scheduler=["diffusers", "Unknown"]), "FlowMatchLCMScheduler"),
+        (lambda c: edit_json(c / "model_index.json", _class_name="Unknown"), "StableDiffusion3Pipeline"),
+        (lambda c: edit_weights(c / TRANSFORMER, lambda w: w.update(extra=torch.ones(1))), "such as extra"),
+        (lambda c: edit_weights(c / TRANSFORMER, lambda w: w.pop("proj_out.bias")), "no weight proj_out.bias"),
+        (
+            lambda c: edit_weights(c / TRANSFORMER, lambda w: w.update({"proj_out.bias": torch.full((64,), 1e6)})),
+            "bf16",
+        ),
+        (lambda c: (c / TRANSFORMER).write_bytes((c / TRANSFORMER).read_bytes()[:-9]), "cannot be read"),
+        (lambda c: (c / TRANSFORMER).rename((c / TRANSFORMER).with_suffix(".bin")), "Pickles are never opened"),
+        (
+            lambda c: (c / f"{TRANSFORMER}.index.json").write_text('{"weight_map": {"a": "../../x"}}'),
+            r"has no .*\.\./x",
+        ),
+        (lambda c: (c / "vae/config.json").write_text("{"), "not valid JSON"),
+        (lambda c: (c / "tokenizer/tokenizer.json").write_text("{"), "cannot be read as a CLIPTokenizer"),
+    ],
+)
+def test_a_bad_checkpoint_is_explained_and_leaves_nothing(checkpoint, tmp_path, damage, message):
+    damage(checkpoint)
+    with pytest.raises(CheckpointError, match=message):
+        export(checkpoint, tmp_path / "bundle")
+    assert list(tmp_path.iterdir()) == [checkpoint]
+
+
+def test_configs_saved_by_a_windows_editor_are_read(models, checkpoint, tmp_path):
+    for path in [checkpoint / "model_index.json", *checkpoint.glob("*/config.json"), *checkpoint.glob("scheduler/*")]:
+        path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
+    assert export(checkpoint, tmp_path / "bundle").manifest == Bundle(models.bundle("tiny", "fp16")).manifest
+
+
+def test_disk_space_is_checked_first(models, tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
+    with pytest.raises(FewstepError, match="GB free"):
+        export(models.checkpoint("tiny"), tmp_path / "bundle")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_bundle_keeps_its_own_defaults(checkpoint, tmp_path):
+    edit_json(checkpoint / "model_index.json", scheduler=["diffusers", "FlowMatchLCMScheduler"])
+    defaults = export(checkpoint, tmp_path / "bundle", defaults={"guidance_scale": 0, "shift": 1}).manifest.defaults
+    assert (defaults.sampler, defaults.guidance_scale, defaults.shift) == ("lcm", 0, 1)
+    with pytest.raises(RequestError, match="width is 65"):
+        export(checkpoint, tmp_path / "other", defaults={"width": 65})
