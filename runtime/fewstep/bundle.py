@@ -28,18 +28,20 @@ class Bundle:
 
     @property
     def precisions(self) -> list[str]:
-        return [self.manifest.precision, *self.manifest.variants]
+        """The precisions that can be run. The first is the default."""
+        return [self.manifest.packed] if self.manifest.packed else [self.manifest.precision, *self.manifest.variants]
 
     def graphs(self, precision: str | None = None) -> dict[str, Graph]:
         """Return the graphs that run the model at a precision; by default, the one it was exported in."""
-        if precision is None or precision == self.manifest.precision:
-            return dict(self.manifest.graphs)
-        if precision not in self.manifest.variants:
+        precision = precision or self.precisions[0]
+        if precision not in self.precisions:
             command = "calibrate" if precision in ("int8", "fp8") else "export"
             raise BundleError(
                 f"{self.root} has no precision {precision!r}; it has {', '.join(self.precisions)}. "
                 f"Use one of those, or make another with `fewstep {command} --precision`."
             )
+        if precision == self.manifest.precision:
+            return dict(self.manifest.graphs)
         return self.manifest.graphs | self.manifest.variants[precision].graphs
 
     def path(self, file: File) -> Path:
@@ -59,9 +61,17 @@ class Bundle:
 
     def graph_path(self, graph: Graph) -> Path:
         """Return where a graph is, having checked its weights too."""
+        self.require_graphs()
         if graph.weights:
             self.path(graph.weights)
         return self.path(graph.model)
+
+    def require_graphs(self) -> None:
+        if self.manifest.packed:
+            raise BundleError(
+                f"{self.root} is packed: it has TensorRT engines and no ONNX graphs. "
+                "Use the tensorrt back end on a GPU, or the bundle that it was packed from."
+            )
 
     @contextmanager
     def new_folder(self, label: str) -> Iterator[Path]:

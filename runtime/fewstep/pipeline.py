@@ -45,7 +45,7 @@ def load(
     """Open a bundle on a back end. `plan` names the fitted plan for requests that name none."""
     opened = Bundle(bundle)
     graphs = opened.graphs(precision)
-    precision = precision or opened.manifest.precision
+    precision = precision or opened.precisions[0]
     networks = Networks(open_backend(backend, device, opened, precision), graphs, low_memory=low_memory)
     try:
         pipeline = Pipeline(opened, networks, precision, plan)

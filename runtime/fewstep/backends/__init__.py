@@ -34,6 +34,10 @@ def open_backend(name: str, device: str | None, bundle: Bundle, precision: str) 
         raise BackendError(f"backend is {name!r}; it must be one of {', '.join(BACKENDS)}.")
     device = resolve_device(device, precision)
     kind = device.partition(":")[0]
+    if bundle.manifest.packed and name == "auto" and kind == "cuda":
+        name = "tensorrt"
+    if name != "tensorrt":
+        bundle.require_graphs()
     candidates = {backend: row for (backend, on), row in PROVIDERS.items() if on == kind and name in ("auto", backend)}
     if not candidates:
         raise BackendError(f"The {name} back end needs an NVIDIA GPU, and the device is cpu. Use onnxruntime or xla.")

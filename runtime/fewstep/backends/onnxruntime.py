@@ -35,7 +35,12 @@ def open_session(bundle: Bundle, graph: Graph, providers: Sequence[Any]) -> ort.
             "optimization.disable_specified_optimizers", "FuseFp16InitializerToFp32NodeTransformer"
         )
         options.execution_order = ort.ExecutionOrder.PRIORITY_BASED  # the default would convert every weight first
+    # Without VNNI, products of unsigned and signed bytes saturate unless this is set.
+    options.add_session_config_entry("session.x64quantprecision", "1")
     path = bundle.graph_path(graph)
+    if graph.weights:
+        folder = bundle.path(graph.weights).parent  # a derived graph may share the weights of its source
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
     try:
         return ort.InferenceSession(path, options, providers=providers, enable_fallback=False)
     except Exception as error:  # its exceptions share no narrower base

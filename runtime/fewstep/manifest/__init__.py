@@ -32,6 +32,7 @@ class Manifest(Record, frozen=True):
     variants: dict[str, Variant] = msgspec.field(default_factory=dict)
     engines: tuple[Engine, ...] = ()
     plans: dict[str, FittedPlan] = msgspec.field(default_factory=dict)
+    packed: str | None = None  # the one precision whose engines a packed bundle holds, in place of graphs
 
     def __post_init__(self) -> None:
         """Check what the pipeline takes for granted, so that an edited manifest fails when it is read."""

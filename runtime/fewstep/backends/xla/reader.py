@@ -77,7 +77,11 @@ def read_model(path: Path, weights_path: Path | None) -> Model:
     for tensor in graph.initializer:
         if place := {entry.key: entry.value for entry in tensor.external_data}:
             start = int(place.get("offset", 0))
-            model.weights[tensor.name] = _array(tensor, data[start : start + int(place["length"])])
+            array = _array(tensor, data[start : start + int(place["length"])])
+            if array.ndim == array.itemsize == 1:  # zero points, which must be known while tracing
+                model.constants[tensor.name] = array.copy()
+            else:
+                model.weights[tensor.name] = array
         else:
             model.constants[tensor.name] = _array(tensor, tensor.raw_data)
     return model
