@@ -125,6 +125,10 @@ class DriverDouble:
         while self.queue:
             self.queue.pop(0)()
 
+    def cuMemGetInfo(self):
+        assert self.contexts
+        return self.fault or Status.CUDA_SUCCESS, self.capacity - self.used, self.capacity
+
     @_entry(returns=True)
     def cuMemPoolCreate(self, properties):
         assert properties.location.type == real.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE

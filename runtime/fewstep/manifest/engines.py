@@ -1,9 +1,67 @@
 """TensorRT engines built from a bundle's graphs."""
 
-from fewstep.manifest.graphs import File, Ranges, Record
+import re
+from collections.abc import Collection, Iterable, Mapping
+from typing import Literal
+
+from fewstep.manifest.graphs import File, Graph, Positive, Ranges, Record
+
+LibraryName = Literal["tensorrt", "tensorrt_rtx"]
+LIBRARIES: dict[LibraryName, str] = {"tensorrt": "TensorRT", "tensorrt_rtx": "TensorRT-RTX"}
+
+Size = tuple[Positive, Positive]  # width and height in pixels
+
+
+class Target(Record, frozen=True):
+    """Where an engine runs. TensorRT-RTX finishes compiling as it loads, so it leaves the last two open."""
+
+    library: LibraryName
+    version: str
+    capability: int  # 89 for sm89
+    gpu: str | None = None
+    platform: str | None = None
+
+    @property
+    def key(self) -> str:
+        """A name for files that hold only for this target."""
+        return re.sub(r"[^\w.]+", "-", str(self)).lower()
+
+    def __str__(self) -> str:
+        card = f" ({self.gpu}, {self.platform})" if self.gpu else ""
+        return f"sm{self.capability}{card} with {LIBRARIES[self.library]} {self.version}"
+
+
+class Kernels(Record, frozen=True):
+    """What one run of an engine launches. The dictionaries count kernels by the precision of their inputs."""
+
+    total: int
+    products: dict[str, int]  # matrix products and convolutions
+    attention: dict[str, int]  # those that do all of an attention
 
 
 class Engine(Record, frozen=True):
     file: File
     graph_digest: str
-    profiles: tuple[Ranges, ...]
+    target: Target
+    sizes: tuple[Size, ...]  # one for each profile; none if the graph does not see the picture's size
+    batch: Positive | None  # None if the graph does not see it
+    profiles: tuple[Ranges, ...]  # of the dimensions of the graph's inputs
+    scratch: int  # bytes of device memory while it runs, beyond its weights
+    kernels: Kernels
+
+
+def engines_by_target(engines: Iterable[Engine], graphs: Mapping[str, Graph]) -> dict[Target, dict[str, Engine]]:
+    """Return the engines that were built from these graphs, by target and graph name. Some may be missing."""
+    found: dict[Target, dict[str, Engine]] = {}
+    for engine in engines:
+        for name, graph in graphs.items():
+            if engine.graph_digest == graph.digest:
+                found.setdefault(engine.target, {})[name] = engine
+    return found
+
+
+def covered(engines: Collection[Engine]) -> tuple[list[Size], int]:
+    """Return the sizes and the largest batch that all of these engines take."""
+    each = [engine.sizes for engine in engines if engine.sizes]
+    sizes = sorted({size for sizes in each for size in sizes if all(size in others for others in each)})
+    return sizes, min((engine.batch for engine in engines if engine.batch), default=1)

@@ -38,5 +38,9 @@ class CudaBackend(Backend):
     def rows(self, tensor: DeviceArray, start: int, stop: int) -> DeviceArray:
         return tensor.rows(start, stop)
 
+    def peak_memory(self) -> int:
+        with self.cuda.current():
+            return self.cuda.peak_memory()
+
     def close(self) -> None:
         self.cuda.close()

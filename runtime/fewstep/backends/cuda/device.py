@@ -57,6 +57,7 @@ class Device:
         with ExitStack() as undo:
             undo.callback(driver.cuDevicePrimaryCtxRelease, self._handle)
             with self.current():
+                self._free_at_start = self._least_free = _call("cuMemGetInfo")
                 self._pool = _new_pool(index)
                 undo.callback(driver.cuMemPoolDestroy, self._pool)
                 self._stream = _call("cuStreamCreate", int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
@@ -121,6 +122,14 @@ class Device:
         self._free_dropped()
         self.synchronize()
         _call("cuMemPoolTrimTo", self._pool, 0)
+
+    def peak_memory(self) -> int:
+        """Return how far the GPU's free memory has fallen, at its lowest over the calls of this method.
+
+        That counts what libraries allocate for themselves, and any other process. Call it before releasing memory.
+        """
+        self._least_free = min(self._least_free, _call("cuMemGetInfo"))
+        return self._free_at_start - self._least_free
 
     def capture(self, enqueue: Callable[[], bool]) -> int | None:
         """Record what `enqueue` queues, without running it. Return a graph, or None if the work cannot be one."""

@@ -1,0 +1,67 @@
+from pathlib import Path
+from typing import Any
+
+import click
+
+from fewstep_cli import options
+from fewstep_cli.output import format_bytes, print_json, print_table
+
+
+@click.command("build")
+@options.bundle_argument
+@options.precision_option
+@click.option(
+    "--size",
+    "sizes",
+    type=options.size,
+    multiple=True,
+    metavar="WxH",
+    help="A picture size; repeat it for more.  [default: the bundle's]",
+)
+@click.option("--batch", type=int, metavar="N", help="The most pictures made at once.  [default: 1]")
+@click.option("--gpu", metavar="smNN", help="The kind of GPU; TensorRT-RTX can build without it.  [default: the first]")
+@click.option("--replace", is_flag=True, help="Drop the sizes, batch and TensorRT versions of earlier builds.")
+@click.option(
+    "--check/--no-check", default=True, help="On a GPU, compare each engine with its graph.  [default: check]"
+)
+@options.json_option
+def command(bundle: Path, as_json: bool, **request: Any) -> None:
+    """Compile a bundle's graphs to TensorRT engines.
+
+    The engines also keep the sizes and batch of earlier builds for this GPU. Those that are current are reused.
+    """
+    with options.needs_extra("tensorrt"):
+        from fewstep_export.engines.build import build
+
+    report = build(bundle, progress=True, **request)
+    if as_json:
+        return print_json(report)
+    print_table(
+        ["graph", "built in", "size", "scratch", "kernels", "products", "fused attention", "error"],
+        [
+            [
+                name,
+                f"{report.seconds[name]:.1f} s" if name in report.seconds else "reused",
+                format_bytes(engine.file.size),
+                format_bytes(engine.scratch),
+                engine.kernels.total,
+                _counts(engine.kernels.products),
+                _counts(engine.kernels.attention),
+                f"{report.errors[name]:.1e}" if name in report.errors else "-",
+            ]
+            for name, engine in report.engines.items()
+        ],
+    )
+    denoiser = report.engines["denoiser"]
+    sizes = ", ".join(f"{width}x{height}" for width, height in denoiser.sizes)
+    click.echo(f"{report.precision} engines for {report.target}: {sizes}, batch {denoiser.batch}.")
+    if report.precision not in denoiser.kernels.products:
+        click.echo(f"Warning: none of the denoiser's products runs in {report.precision}.", err=True)
+    if report.precision != "fp32" and not denoiser.kernels.attention:
+        click.echo("Warning: the denoiser's attention is not fused, so it is slow and needs more memory.", err=True)
+    if report.unchecked:
+        click.echo(f"They were not compared with their graphs: {report.unchecked}.")
+
+
+def _counts(by_precision: dict[str, int]) -> str:
+    return ", ".join(f"{count} {precision}" for precision, count in by_precision.items()) or "-"

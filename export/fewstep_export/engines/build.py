@@ -1,0 +1,189 @@
+"""`fewstep build`: an engine for each of a bundle's graphs."""
+
+import copy
+import os
+import re
+import secrets
+import time
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+
+import msgspec
+
+from fewstep.backends import gpus, resolve_device
+from fewstep.bundle import Bundle, describe_file
+from fewstep.errors import BackendError, BundleError, RequestError
+from fewstep.files import require_disk_space
+from fewstep.manifest import Graph, Manifest
+from fewstep.manifest.engines import Engine, Size, Target, engines_by_target
+from fewstep.progress import progress_bar
+from fewstep.settings import checked_defaults
+from fewstep_export.engines.check import TOLERANCES, NoReference, compare_engines
+from fewstep_export.engines.compiler import compile_graph
+from fewstep_export.engines.kernels import count_kernels, scratch_bytes
+from fewstep_export.engines.profiles import Shapes, shapes_for
+from fewstep_export.engines.targets import Toolchain, choose_toolchain
+
+# Each is compiled separately.
+MAX_SIZES = 16
+
+
+class BuildReport(msgspec.Struct, frozen=True):
+    precision: str
+    target: Target
+    engines: dict[str, Engine]
+    seconds: dict[str, float]  # for those that were built; the others were current
+    errors: dict[str, float]  # the relative error of each engine against its graph, where they were compared
+    unchecked: str | None  # or why they were not
+
+
+def build(
+    bundle: str | os.PathLike[str],
+    *,
+    precision: str | None = None,
+    sizes: Sequence[Size] = (),
+    batch: int | None = None,
+    gpu: str | None = None,
+    replace: bool = False,
+    check: bool = True,
+    progress: bool = False,
+) -> BuildReport:
+    """Build the engines that are missing. They keep the sizes and batch of earlier builds, unless `replace`."""
+    opened = Bundle(bundle)
+    opened.require_graphs()
+    graphs, precision = opened.graphs(precision), precision or opened.precisions[0]
+    _check_request(opened.manifest, graphs, sizes, batch)
+    toolchain = choose_toolchain(gpu, {opened.manifest.precision, precision})
+    target = toolchain.target
+
+    # Those for another version of TensorRT count too, so that after an upgrade a plain build restores them.
+    earlier = [] if replace else [e for e in opened.manifest.engines if e.target.capability == target.capability]
+    default = opened.manifest.defaults.width, opened.manifest.defaults.height
+    sizes = sorted({*((w, h) for w, h in sizes), *(size for engine in earlier for size in engine.sizes)}) or [default]
+    batch = max([batch or 1, *(engine.batch or 1 for engine in earlier)])
+    if len(sizes) > MAX_SIZES:
+        raise RequestError(f"That makes {len(sizes)} sizes, and engines take {MAX_SIZES}. Name fewer, with --replace.")
+
+    engines = engines_by_target(opened.manifest.engines, graphs).get(target, {})
+    shapes = {name: shapes_for(opened.manifest, name, graph, sizes, batch) for name, graph in graphs.items()}
+    missing = [name for name in graphs if not _is_current(opened, engines.get(name), shapes[name])]
+    total, seconds = sum(graphs[name].size for name in missing), {}
+    require_disk_space(opened.root, total)
+    with progress_bar("Building", total, show=progress, unit="B") as bar:
+
+        def show(name: str, status: str) -> None:
+            bar.set_postfix_str(f"{name}: {status}"[:60], refresh=False)
+            bar.update(0)
+
+        bar.miniters = 0  # redraw while only the clock and the status move
+        for name in missing:
+            started = time.perf_counter()
+            with opened.new_folder(f"sm{target.capability}") as folder:
+                path = folder / _file_name(name)
+                engines[name] = _compile(opened, toolchain, graphs[name], shapes[name], path, partial(show, name))
+                _record(opened, engines[name])  # at once, so that a build that is stopped goes on from here
+            seconds[name] = time.perf_counter() - started
+            bar.update(graphs[name].size)
+    if replace:
+        _keep(opened, lambda engine: engine.target == target or engine.target.capability != target.capability)
+
+    errors: dict[str, float] = {}
+    unchecked: str | None = "this machine has no such GPU" if check else "that was turned off"
+    if check and toolchain.device is not None:
+        try:
+            errors, unchecked = compare_engines(opened, precision, toolchain, progress=progress), None
+        except NoReference as reason:
+            unchecked = str(reason)
+    if wrong := [name for name, error in errors.items() if not error <= TOLERANCES[precision]]:
+        _keep(opened, lambda engine: engine not in [engines[name] for name in wrong])
+        raise BackendError(
+            f"The engines of {', '.join(f'{name} (by {errors[name]:.2g})' for name in wrong)} differ from their graphs "
+            f"by more than {TOLERANCES[precision]}, so they were deleted. Use another version of TensorRT or another "
+            "back end, or keep them with `--no-check`."
+        )
+    return BuildReport(precision, target, {name: engines[name] for name in graphs}, seconds, errors, unchecked)
+
+
+def with_engines(
+    bundle: Bundle, graphs: Mapping[str, Graph], folder: Path, *, size: Size, batch: int, device: str = "cuda:0"
+) -> Bundle:
+    """Return a view of a bundle in which the tensorrt back end runs `graphs`, which need not be in its manifest.
+
+    The engines that they lack go into `folder`, from `Bundle.new_folder`. The manifest on disk is left alone.
+    """
+    index = int(resolve_device(device, bundle.manifest.precision).removeprefix("cuda:"))
+    toolchain = choose_toolchain(f"sm{gpus.find_gpus()[index].capability}", {bundle.manifest.precision}, index)
+    engines = engines_by_target(bundle.manifest.engines, graphs).get(toolchain.target, {})
+    for name, graph in graphs.items():
+        engine = engines.get(name)
+        if not engine or size not in (engine.sizes or [size]) or (engine.batch or batch) < batch:
+            require_disk_space(folder, graph.size)
+            shapes = shapes_for(bundle.manifest, name, graph, [size], batch)
+            path = folder / _file_name(f"{name}-{secrets.token_hex(4)}")
+            engines[name] = _compile(bundle, toolchain, graph, shapes, path)
+    view = copy.copy(bundle)
+    view.manifest = msgspec.structs.replace(
+        bundle.manifest, graphs=dict(graphs), variants={}, engines=tuple(engines.values())
+    )
+    return view
+
+
+def _file_name(name: str) -> str:
+    return re.sub(r"[^\w-]", "_", name) + ".engine"  # the name comes from a manifest
+
+
+def _check_request(manifest: Manifest, graphs: dict[str, Graph], sizes: Sequence[Size], batch: int | None) -> None:
+    for width, height in sizes:
+        sized = msgspec.structs.replace(manifest.defaults, width=width, height=height)
+        checked_defaults(sized, manifest.latent, graphs["denoiser"].ranges)
+    low, high = graphs["decoder"].ranges["batch"]
+    if batch is not None and (type(batch) is not int or not low <= batch <= high):
+        raise RequestError(f"batch is {batch!r}; it must be a whole number from {low} to {high}.")
+
+
+def _is_current(bundle: Bundle, engine: Engine | None, shapes: Shapes) -> bool:
+    if engine is None or (engine.sizes, engine.batch, engine.profiles) != (shapes.sizes, shapes.batch, shapes.ranges):
+        return False
+    try:
+        bundle.path(engine.file)
+    except BundleError:
+        return False
+    return True
+
+
+def _compile(
+    bundle: Bundle,
+    toolchain: Toolchain,
+    graph: Graph,
+    shapes: Shapes,
+    path: Path,
+    on_progress: Callable[[str], object] = lambda _: None,
+) -> Engine:
+    log = compile_graph(toolchain, bundle, graph, shapes.profiles, path, on_progress)
+    return Engine(
+        file=describe_file(bundle.root, path),
+        graph_digest=graph.digest,
+        target=toolchain.target,
+        sizes=shapes.sizes,
+        batch=shapes.batch,
+        profiles=shapes.ranges,
+        scratch=scratch_bytes(log),
+        kernels=count_kernels(log),
+    )
+
+
+def _record(bundle: Bundle, built: Engine) -> None:
+    _keep(bundle, lambda other: (other.graph_digest, other.target) != (built.graph_digest, built.target), built)
+
+
+def _keep(bundle: Bundle, wanted: Callable[[Engine], bool], *added: Engine) -> None:
+    """Filter the bundle's engines and add to them. Those whose graph has left the bundle go too."""
+
+    def edit(manifest: Manifest) -> Manifest:
+        holders = [manifest.graphs, *(variant.graphs for variant in manifest.variants.values())]
+        digests = {graph.digest for graphs in holders for graph in graphs.values()}
+        engines = (*filter(wanted, manifest.engines), *added)
+        return msgspec.structs.replace(manifest, engines=tuple(e for e in engines if e.graph_digest in digests))
+
+    bundle.update(edit)

@@ -1,0 +1,98 @@
+"""Comparing engines with the graphs that they were built from."""
+
+from collections.abc import Mapping
+from contextlib import closing, suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fewstep.backends import open_backend
+from fewstep.backends.base import Backend, Tensor
+from fewstep.backends.tensorrt.backend import TensorRTBackend
+from fewstep.bundle import Bundle
+from fewstep.errors import BackendError, NonFiniteError
+from fewstep.manifest import Graph
+from fewstep.manifest.engines import covered, engines_by_target
+from fewstep.manifest.graphs import Ranges
+from fewstep.metrics import relative_error
+from fewstep.networks import Networks
+from fewstep.pipeline import Pipeline
+from fewstep.progress import progress_bar
+from fewstep_export.engines.targets import Toolchain
+
+# Of relative error. They are meant to catch a wrong engine, whose error is near 1, and to let rounding pass.
+TOLERANCES = {"fp32": 0.01, "fp16": 0.05, "bf16": 0.15, "int8": 0.2, "fp8": 0.2}
+PROMPT = "a red fox asleep in the snow"
+
+Arrays = dict[str, NDArray[Any]]
+
+
+class NoReference(Exception):
+    """No back end that could run the graphs is installed."""
+
+
+class _Call(NamedTuple):
+    inputs: Arrays
+    outputs: Arrays
+
+
+class _Recorded(Networks):
+    """Keeps the last call of each graph."""
+
+    def __init__(self, backend: Backend, graphs: Mapping[str, Graph]) -> None:
+        super().__init__(backend, graphs, low_memory=True)
+        self.calls: dict[str, _Call] = {}
+
+    def run(self, name: str, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        super().run(name, inputs)
+        outputs = super().run(name, inputs)  # a shape's second run goes through its CUDA graph
+        self.calls[name] = _Call(_download(self.backend, inputs), _download(self.backend, outputs))
+        return outputs
+
+
+def compare_engines(bundle: Bundle, precision: str, toolchain: Toolchain, *, progress: bool) -> dict[str, float]:
+    """Return each engine's relative error against its graph on the CPU, on the inputs of a real picture."""
+    try:
+        reference = open_backend("auto", "cpu", bundle, precision)
+    except BackendError as error:
+        raise NoReference(str(error).rstrip(".")) from error
+    graphs, errors = bundle.graphs(precision), {}
+    with closing(reference), progress_bar("Checking", len(graphs), show=progress, unit="engine") as bar:
+        for name, call in _run_engines(bundle, precision, toolchain).items():
+            with closing(reference.load(graphs[name])) as program:
+                inputs = {key: reference.upload(array) for key, array in call.inputs.items()}
+                expected = _download(reference, program.run(inputs))
+            # Where the graph's own result is not finite, the fault lies with its inputs or the model.
+            comparable = [key for key, array in expected.items() if np.isfinite(array.astype(np.float32)).all()]
+            errors[name] = float(np.max([0, *(relative_error(call.outputs[key], expected[key]) for key in comparable)]))
+            bar.update()
+    return errors
+
+
+def _run_engines(bundle: Bundle, precision: str, toolchain: Toolchain) -> dict[str, _Call]:
+    graphs = bundle.graphs(precision)
+    engines = engines_by_target(bundle.manifest.engines, graphs)[toolchain.target]
+    width, height = min(covered(engines.values())[0], key=lambda size: size[0] * size[1])
+    backend = TensorRTBackend(bundle, toolchain.library, engines.values(), f"cuda:{toolchain.device}")
+    with closing(_Recorded(backend, graphs)) as networks:
+        with suppress(NonFiniteError):  # the comparison says whose fault it is
+            pipeline = Pipeline(bundle, networks, precision)
+            pipeline.generate(PROMPT, width=width, height=height, num_inference_steps=2, guidance_scale=1, seed=0)
+        for name in [name for name in graphs if name not in networks.calls]:
+            arrays = _noise_inputs(graphs[name], engines[name].profiles[0])
+            networks.run(name, {key: backend.upload(array) for key, array in arrays.items()})
+        return networks.calls
+
+
+def _noise_inputs(graph: Graph, profile: Ranges) -> Arrays:
+    """Inputs for a graph that a plain picture does not use. Integers are 0 or 1, since they may be indices."""
+    random, arrays = np.random.default_rng(0), {}
+    for name, spec in graph.inputs.items():
+        noise = random.random([profile[dim][0] if isinstance(dim, str) else dim for dim in spec.shape])
+        arrays[name] = (noise * {"uint8": 256, "int32": 2}.get(spec.dtype, 1)).astype(spec.dtype)
+    return arrays
+
+
+def _download(backend: Backend, tensors: Mapping[str, Tensor]) -> Arrays:
+    return {name: backend.download(tensor) for name, tensor in tensors.items()}

@@ -1,0 +1,57 @@
+"""Which GPU to build for, and with which TensorRT."""
+
+import re
+from typing import NamedTuple
+
+from fewstep.backends import gpus
+from fewstep.backends.tensorrt.library import Library, open_library
+from fewstep.errors import BackendError, RequestError
+from fewstep.manifest.engines import LIBRARIES, Target
+
+_FIRST_CAPABILITY = {"bf16": 80, "fp8": gpus.FP8_CAPABILITY}
+
+
+class Toolchain(NamedTuple):
+    library: Library
+    target: Target
+    device: int | None  # a GPU of this machine that the engines run on
+
+
+def parse_gpu(gpu: str) -> int:
+    """Return the compute capability that a name such as "sm89" stands for."""
+    if not (match := re.fullmatch(r"(?:sm_?)?(\d{1,2})\.?(\d)", str(gpu).strip().lower())):
+        raise RequestError(f"gpu is {gpu!r}; it must be a compute capability, such as sm89 for an L4 or an RTX 4090.")
+    return int(match[1] + match[2])
+
+
+def choose_toolchain(gpu: str | None, precisions: set[str], device: int | None = None) -> Toolchain:
+    """TensorRT times kernels on the GPU itself. TensorRT-RTX needs none, and knows fewer kinds."""
+    found = gpus.find_gpus()
+    if gpu is None and not found:
+        raise BackendError("No NVIDIA GPU is visible. To build for one with TensorRT-RTX, name it, as in `--gpu sm89`.")
+    capability = found[0].capability if gpu is None else parse_gpu(gpu)
+    for precision in precisions:
+        if capability < _FIRST_CAPABILITY.get(precision, 0):
+            raise BackendError(
+                f"{precision} needs sm{_FIRST_CAPABILITY[precision]} or newer, and the GPU is sm{capability}. "
+                f"Use {'int8' if precision == 'fp8' else 'a bundle exported in fp16'}."
+            )
+    if device is None:
+        device = next((index for index, card in enumerate(found) if card.capability == capability), None)
+    reasons = []
+    for name in LIBRARIES:
+        if device is None and name != "tensorrt_rtx":
+            reasons.append(f"{LIBRARIES[name]} builds only on a machine that has such a GPU.")
+            continue
+        try:
+            library = open_library(name)
+        except BackendError as error:
+            reasons.append(str(error))
+            continue
+        if library.is_rtx and f"SM{capability}" not in (known := library.trt.ComputeCapability.__members__):
+            kinds = ", ".join(kind.lower() for kind in known if kind.startswith("SM"))
+            reasons.append(f"{library} builds only for {kinds}.")
+            continue
+        card = gpus.Gpu("", capability, 0) if device is None else found[device]
+        return Toolchain(library, library.target(card), device)
+    raise BackendError(f"Cannot build for sm{capability}. {' '.join(reasons)}")

@@ -1,0 +1,114 @@
+"""ONNX Runtime on a GPU, with its inputs and outputs bound to device arrays."""
+
+import io
+import re
+from collections.abc import Mapping
+from contextlib import redirect_stdout, suppress
+
+import numpy as np
+import onnxruntime as ort
+from cuda.pathfinder import load_nvidia_dynamic_lib
+
+from fewstep.backends.base import Backend
+from fewstep.backends.cuda import ALIGNMENT, CudaBackend, DeviceArray
+from fewstep.backends.onnxruntime import open_session
+from fewstep.bundle import Bundle
+from fewstep.errors import BackendError, DeviceError
+from fewstep.manifest import Graph
+
+PROVIDER = "CUDAExecutionProvider"
+_ONNX_BFLOAT16 = 16  # it knows the other types by numpy's
+
+
+def open_backend(bundle: Bundle, precision: str, device: str) -> Backend:
+    require_libraries()
+    return OnnxRuntimeCudaBackend(bundle, device)
+
+
+def require_libraries() -> None:
+    """Load NVIDIA's libraries, or name those that are missing. ONNX Runtime would warn, and run on the CPU."""
+    if PROVIDER not in ort.get_available_providers():
+        raise BackendError("This onnxruntime is built for the CPU alone: uninstall it, and install the `cuda` extra.")
+    with redirect_stdout(io.StringIO()) as printed:  # its only report
+        ort.preload_dlls()
+    missing = re.findall(r"Failed to load (\S+):", printed.getvalue())
+    try:
+        load_nvidia_dynamic_lib("cudnn")  # optional to ONNX Runtime, but convolutions need it
+    except RuntimeError:
+        missing.append("cuDNN")
+    if missing:
+        raise BackendError(f"onnxruntime cannot load {', '.join(missing)}: install the `cuda` extra, which has them.")
+
+
+class OnnxRuntimeCudaBackend(CudaBackend):
+    name = "onnxruntime"
+
+    def __init__(self, bundle: Bundle, device: str) -> None:
+        super().__init__(device)
+        self._bundle = bundle
+        self.programs: list[_Session] = []
+
+    def load(self, graph: Graph) -> "_Session":
+        options = {
+            "device_id": str(self.index),
+            "user_compute_stream": str(self.cuda.stream),
+            "use_tf32": "0",  # what a graph keeps in fp32, it needs in fp32
+            "cudnn_conv_algo_search": "HEURISTIC",  # the default times every algorithm at each new size
+            "arena_extend_strategy": "kSameAsRequested",  # the default doubles, and each session has an arena
+        }
+        with self.cuda.current():
+            self.cuda.trim()
+            session = open_session(self._bundle, graph, [(PROVIDER, options)])
+        if PROVIDER not in session.get_providers():
+            raise BackendError(
+                f"onnxruntime {ort.__version__} could not start its CUDA provider, for the reason that it printed. "
+                "Check the driver with `fewstep doctor`."
+            )
+        self.programs.append(_Session(self, session, graph))
+        return self.programs[-1]
+
+    def close(self) -> None:
+        for program in list(self.programs):  # a session must not outlive its stream
+            program.close()
+        super().close()
+
+
+class _Session:
+    def __init__(self, backend: OnnxRuntimeCudaBackend, session: ort.InferenceSession, graph: Graph) -> None:
+        self._backend, self._cuda, self._session, self._graph = backend, backend.cuda, session, graph
+
+    def run(self, inputs: Mapping[str, DeviceArray]) -> dict[str, DeviceArray]:
+        cuda, index = self._cuda, self._backend.index
+        with cuda.current():
+            # A view of some rows may lack the alignment that its kernels assume.
+            aligned = {name: cuda.clone(x) if x.address % ALIGNMENT else x for name, x in inputs.items()}
+            cuda.synchronize()  # binding copies an input that a CPU node reads, and not on our stream
+            try:
+                binding = self._session.io_binding()
+                for name, array in aligned.items():
+                    kind = _ONNX_BFLOAT16 if array.dtype.name == "bfloat16" else array.dtype.type
+                    binding.bind_input(name, "cuda", index, kind, array.shape, array.address)
+                for name in self._graph.outputs:
+                    binding.bind_output(name, "cuda", index)  # it finds their shapes, and allocates them
+                self._session.run_with_iobinding(binding)
+            except Exception as error:  # its exceptions share no narrower base
+                cuda.synchronize()  # raises DeviceError if it is the GPU that has failed
+                raise BackendError(
+                    f"onnxruntime cannot run {self._graph.model.path}: {error} If the GPU is out of memory, use "
+                    "low-memory mode or a smaller size; or else use another back end."
+                ) from error
+            # Its outputs lie in the session's arena, which they would keep alive after `close`.
+            outputs = {
+                name: cuda.clone(DeviceArray(value.data_ptr(), tuple(value.shape()), np.dtype(spec.dtype)))
+                for (name, spec), value in zip(self._graph.outputs.items(), binding.get_outputs(), strict=True)
+            }
+            cuda.synchronize()  # before the binding gives them back
+        return outputs
+
+    def close(self) -> None:
+        if self in self._backend.programs:
+            self._backend.programs.remove(self)
+            with self._cuda.current():
+                with suppress(DeviceError):
+                    self._cuda.peak_memory()
+                del self._session

@@ -1,0 +1,90 @@
+"""TensorRT or TensorRT-RTX, which have nearly the same interface, and what it logs."""
+
+import functools
+import importlib
+import logging
+import mmap
+import re
+import sysconfig
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from fewstep.backends.gpus import Gpu
+from fewstep.errors import BackendError
+from fewstep.manifest.engines import LIBRARIES, LibraryName, Target
+
+OLDEST: dict[LibraryName, tuple[int, int]] = {"tensorrt": (10, 14), "tensorrt_rtx": (1, 7)}
+
+
+class Library:
+    def __init__(self, name: LibraryName, trt: Any) -> None:
+        self.name, self.trt, self.version = name, trt, str(trt.__version__)
+        self.is_rtx = name == "tensorrt_rtx"
+        self._errors: deque[str] = deque(maxlen=3)
+        self._lines: list[str] | None = None
+        receive = self._receive
+
+        class Logger(trt.ILogger):
+            def log(self, severity: Any, message: str) -> None:
+                receive(severity, message)
+
+        # TensorRT uses the first logger that it is given for the whole process, so there is only this one.
+        self.logger = Logger()
+
+    def __str__(self) -> str:
+        return f"{LIBRARIES[self.name]} {self.version}"
+
+    def target(self, gpu: Gpu) -> Target:
+        if self.is_rtx:
+            return Target(self.name, self.version, gpu.capability)
+        return Target(self.name, self.version, gpu.capability, gpu.name, sysconfig.get_platform())
+
+    def load_engine(self, path: Path) -> Any:
+        """Load an engine onto the current device. It keeps its runtime alive, and does not need the file again."""
+        with path.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as plan:
+            engine = self.trt.Runtime(self.logger).deserialize_cuda_engine(plan)
+        if engine is None:
+            raise BackendError(
+                f"{self} cannot load {path}: {self.take_errors()}. If the GPU is out of memory, use low-memory mode; "
+                "or else delete that file and run `fewstep build`."
+            )
+        return engine
+
+    @contextmanager
+    def recording(self) -> Iterator[list[str]]:
+        """Yield a list that fills with the verbose log."""
+        self._errors.clear()
+        self._lines = []
+        try:
+            yield self._lines
+        finally:
+            self._lines = None
+
+    def take_errors(self) -> str:
+        """Return why the last call failed: TensorRT returns only False or None, and logs the reason."""
+        reasons = " ".join(self._errors) or "it logged no reason"
+        self._errors.clear()
+        return " ".join(reasons.split())[:1000].rstrip(".")
+
+    def _receive(self, severity: Any, message: str) -> None:
+        if self._lines is not None:
+            self._lines += message.splitlines()
+        if severity in (self.trt.ILogger.INTERNAL_ERROR, self.trt.ILogger.ERROR):
+            self._errors.append(message)
+        elif severity == self.trt.ILogger.WARNING:
+            logging.getLogger(__name__).warning("%s: %s", self, message)
+
+
+@functools.cache
+def open_library(name: LibraryName) -> Library:
+    install = f"install fewstep's `{name.replace('_', '-')}` extra"
+    try:
+        library = Library(name, importlib.import_module(name))
+    except (ImportError, OSError) as error:
+        raise BackendError(f"{LIBRARIES[name]} cannot be imported ({error}): {install}.") from error
+    if tuple(map(int, re.findall(r"\d+", library.version)[:2])) < OLDEST[name]:
+        raise BackendError(f"{library} is older than {'.'.join(map(str, OLDEST[name]))}: {install}.")
+    return library

@@ -1,0 +1,192 @@
+"""Running one engine: an execution context, fixed buffers and a CUDA graph for each recent shape."""
+
+from collections import OrderedDict
+from collections.abc import Hashable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from fewstep.backends.cuda import Device, DeviceArray
+from fewstep.backends.tensorrt.library import Library
+from fewstep.caches import read_cache, write_cache
+from fewstep.errors import BackendError, DeviceError, RequestError
+from fewstep.manifest import Graph
+from fewstep.manifest.engines import Engine
+
+# For each engine. A shape that comes back after it was dropped costs one run without a CUDA graph.
+MAX_SHAPES = 8
+
+
+class Scratch:
+    """Activation memory. Engines run one after another on one stream, so all can use the same."""
+
+    def __init__(self, cuda: Device) -> None:
+        self._cuda = cuda
+        self.users: dict[EngineProgram, int] = {}  # the loaded engines, and the bytes that each needs
+        self._block: DeviceArray | None = None
+
+    def reserve(self) -> tuple[int, int]:
+        """Return the address and size of a block that is as large as the loaded engines need, and no larger."""
+        self.release_if_unfit()
+        if self._block is None:
+            self._block = self._cuda.empty([max(self.users.values())], "uint8")
+        return self._block.address, self._block.nbytes
+
+    def release_if_unfit(self) -> None:
+        if self._block is not None and self._block.nbytes != max(self.users.values(), default=None):
+            self._block = None
+            self._cuda.trim()
+
+
+@dataclass
+class _Shape:
+    """A CUDA graph records its context's state and every address, so each shape keeps its own."""
+
+    context: Any
+    buffers: dict[str, DeviceArray] = field(default_factory=dict)
+    scratch: tuple[int, int] | None = None
+    runs: int = 0  # since the context last changed
+    graph: int | None = None
+
+
+class EngineProgram:
+    def __init__(
+        self, cuda: Device, library: Library, scratch: Scratch, graph: Graph, record: Engine, path: Path
+    ) -> None:
+        self._cuda, self._library, self._scratch = cuda, library, scratch
+        self._graph, self._record, self._name = graph, record, path.stem
+        self._shapes: OrderedDict[Hashable, _Shape] = OrderedDict()
+        self._engine = library.load_engine(path)
+        trt = library.trt
+        # A context does not keep its configuration alive, nor that its cache.
+        self._config, self._kernels = self._engine.create_runtime_config(), None
+        self._config.set_execution_context_allocation_strategy(trt.ExecutionContextAllocationStrategy.USER_MANAGED)
+        if library.is_rtx:
+            # It compiles kernels for each shape. By default it runs others meanwhile, so one seed could give two
+            # pictures; and only it knows when they are ready, so it captures its own CUDA graphs.
+            eager = trt.DynamicShapesKernelSpecializationStrategy.EAGER
+            self._config.dynamic_shapes_kernel_specialization_strategy = eager
+            self._config.cuda_graph_strategy = trt.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
+            self._kernels = self._config.create_runtime_cache()
+            if saved := read_cache(self._cache_name):
+                self._kernels.deserialize(saved)  # it refuses another GPU's or driver's, and stays empty
+            self._config.set_runtime_cache(self._kernels)
+        scratch.users[self] = self._engine.device_memory_size_v2
+
+    def run(self, inputs: Mapping[str, DeviceArray]) -> dict[str, DeviceArray]:
+        with self._cuda.current():
+            shape = self._shape_for({name: inputs[name].shape for name in self._graph.inputs})
+            if shape.scratch != (scratch := self._scratch.reserve()):
+                self._forget_graph(shape)
+                shape.context.set_device_memory(*scratch)
+                shape.scratch = scratch
+            for name in self._graph.inputs:
+                self._cuda.copy(inputs[name], shape.buffers[name])
+            self._launch(shape)
+            return {name: self._cuda.clone(shape.buffers[name]) for name in self._graph.outputs}
+
+    def close(self) -> None:
+        if self._scratch.users.pop(self, None) is None:
+            return
+        with suppress(DeviceError), self._cuda.current():
+            try:
+                self._cuda.synchronize()  # a context must outlive its work
+                self._cuda.peak_memory()
+                if self._kernels is not None and self._shapes:
+                    write_cache(self._cache_name, bytes(self._kernels.serialize()))
+            finally:
+                for shape in self._shapes.values():
+                    self._forget_graph(shape)
+                    shape.context = None
+                    shape.buffers.clear()
+                self._shapes.clear()
+                self._config = None
+                self._kernels = None
+                self._engine = None
+            self._scratch.release_if_unfit()
+
+    @property
+    def _cache_name(self) -> str:
+        # Kernels depend on a graph's structure, not on its weights.
+        return f"tensorrt/{self._record.target.key}-{self._graph.model.digest}.kernels"
+
+    def _launch(self, shape: _Shape) -> None:
+        def enqueue() -> bool:
+            return shape.context.execute_async_v3(self._cuda.stream)
+
+        # The first run after a change makes updates that cannot be captured. If a capture fails, it is not retried.
+        if shape.runs == 1 and not self._library.is_rtx:
+            shape.graph = self._cuda.capture(enqueue)
+        if shape.graph is not None:
+            self._cuda.launch(shape.graph)
+        else:
+            self._require(enqueue(), "run")
+        shape.runs += 1
+
+    def _shape_for(self, shapes: dict[str, tuple[int, ...]]) -> _Shape:
+        key = tuple(shapes.values())
+        if key not in self._shapes:
+            profile = self._profile_for(shapes)
+            if len(self._shapes) < MAX_SHAPES:
+                shape = _Shape(self._engine.create_execution_context(self._config))
+                self._require(shape.context is not None, "make a context for")
+            else:
+                _, shape = self._shapes.popitem(last=False)  # a context is slow to make, so it is used again
+                self._forget_graph(shape)
+                self._cuda.synchronize()
+            try:
+                self._bind(shape, profile, shapes)
+            except BaseException:
+                with suppress(DeviceError):
+                    self._cuda.synchronize()
+                shape.context = None  # now: a traceback would keep it beyond its engine's configuration
+                raise
+            self._shapes[key] = shape
+        self._shapes.move_to_end(key)
+        return self._shapes[key]
+
+    def _bind(self, shape: _Shape, profile: int, shapes: dict[str, tuple[int, ...]]) -> None:
+        shape.buffers, shape.scratch = {}, None
+        if shape.context.active_optimization_profile != profile:
+            try:
+                shape.context.set_optimization_profile_async(profile, self._cuda.stream)
+            except RuntimeError:  # the one call that raises
+                self._require(False, "choose a profile of")
+        for name, dims in shapes.items():
+            self._require(shape.context.set_input_shape(name, dims), f"set the shape of {name} in")
+        for name, spec in (self._graph.inputs | self._graph.outputs).items():
+            dims = shape.context.get_tensor_shape(name)
+            # Shapes that do not agree give a rank of -1, which `len` refuses to return.
+            self._require(dims.__len__() >= 0 and min(dims, default=0) >= 0, f"find the shape of {name} in")
+            shape.buffers[name] = self._cuda.empty(tuple(dims), spec.dtype)
+            self._require(shape.context.set_tensor_address(name, shape.buffers[name].address), f"bind {name} of")
+
+    def _profile_for(self, shapes: dict[str, tuple[int, ...]]) -> int:
+        sizes = {
+            dim: size
+            for name, spec in self._graph.inputs.items()
+            for dim, size in zip(spec.shape, shapes[name], strict=True)
+            if isinstance(dim, str)
+        }
+        for index, profile in enumerate(self._record.profiles):
+            if all(low <= sizes[dim] <= high for dim, (low, high) in profile.items()):
+                return index
+        given = ", ".join(f"{dim} {size}" for dim, size in sizes.items())
+        raise RequestError(
+            f"The {self._name} engine was not built for {given}. `fewstep inspect` lists its sizes and batch, "
+            "and `fewstep build --size --batch` adds to them."
+        )
+
+    def _forget_graph(self, shape: _Shape) -> None:
+        if shape.graph is not None:
+            self._cuda.discard(shape.graph)
+        shape.graph, shape.runs = None, 0
+
+    def _require(self, succeeded: bool, action: str) -> None:
+        if not succeeded:
+            self._cuda.synchronize()  # raises DeviceError if it is the GPU that has failed
+            raise BackendError(
+                f"{self._library} cannot {action} the {self._name} engine: {self._library.take_errors()}. "
+                "If the GPU is out of memory, use low-memory mode; or else use another back end."
+            )
