@@ -82,14 +82,16 @@ class Exchange(Response):
         if request.stream:
             self._streaming, headers = True, [*_STREAM_HEADERS, (b"x-request-id", self._id.encode())]
             await self._send({"type": "http.response.start", "status": 200, "headers": headers})
-        size, finished = f"{job.pictures[0].width}x{job.pictures[0].height}", list[Picture]()
+        finished: list[Picture] = []
         while len(finished) < request.n:
             picture = await asyncio.wrap_future(await frames.get())
             if picture.preview is None:
                 finished.append(picture)
             if request.stream:
-                await self._stream(responses.picture_event(self._kind, request, size, service.name, picture))
-        return b"" if request.stream else responses.images_response(request, size, service.name, finished)
+                await self._stream(responses.picture_event(self._kind, request, service.name, picture))
+        if request.stream:
+            return b""
+        return Response(responses.images_body(request, service.name, finished), media_type="application/json")
 
     async def _stream(self, event: bytes) -> None:
         try:

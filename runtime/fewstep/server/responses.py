@@ -22,17 +22,17 @@ def error_response(error: ApiError) -> Response:
     )
 
 
-def images_response(request: ImageRequest, size: str, model: str, pictures: Sequence[Picture]) -> Response:
+def images_body(request: ImageRequest, model: str, pictures: Sequence[Picture]) -> bytes:
     data = [_entry(picture) for picture in pictures]
-    return json_response({"created": int(time.time()), "data": data, **_about(request, size, model)})
+    return msgspec.json.encode({"created": int(time.time()), "data": data, **_about(request, model, pictures[0])})
 
 
-def picture_event(kind: str, request: ImageRequest, size: str, model: str, picture: Picture) -> bytes:
+def picture_event(kind: str, request: ImageRequest, model: str, picture: Picture) -> bytes:
     name = f"{kind}.completed" if picture.preview is None else f"{kind}.partial_image"
     fields = {"type": name, "created_at": int(time.time()), "quality": "auto", "image_index": picture.picture}
     if picture.preview is not None:
         fields["partial_image_index"] = picture.preview
-    return _event(name, fields | _about(request, size, model) | _entry(picture))
+    return _event(name, fields | _about(request, model, picture) | _entry(picture))
 
 
 def error_event(error: ApiError) -> bytes:
@@ -43,12 +43,16 @@ def _event(name: str, fields: Mapping[str, object]) -> bytes:
     return b"event: %s\ndata: %s\n\n" % (name.encode(), msgspec.json.encode(fields))
 
 
-def _about(request: ImageRequest, size: str, model: str) -> dict[str, object]:
+def _about(request: ImageRequest, model: str, picture: Picture) -> dict[str, object]:
+    size = f"{picture.settings.width}x{picture.settings.height}"
     return {"model": model, "size": size, "output_format": request.output_format, "background": "opaque"}
 
 
 def _entry(picture: Picture) -> dict[str, object]:
-    entry: dict[str, object] = {"b64_json": picture.file, "seed": picture.seed}  # msgspec writes bytes as base64
+    entry: dict[str, object] = {
+        "b64_json": picture.file,
+        "seed": picture.settings.seed,
+    }  # msgspec writes bytes as base64
     if picture.truncated:
         entry["truncated"] = [{"encoder": c.encoder, "negative": c.negative, "text": c.text} for c in picture.truncated]
     return entry

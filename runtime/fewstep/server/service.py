@@ -18,13 +18,14 @@ from fewstep.server.metrics import Metrics
 from fewstep.server.request import ImageRequest
 from fewstep.server.safety import Safety
 from fewstep.server.warmup import warm_up
+from fewstep.settings import Settings
 
 
 class Picture(NamedTuple):
     """A frame that has passed the safety check, as a file."""
 
     picture: int
-    seed: int
+    settings: Settings
     file: bytes
     preview: int | None
     truncated: Sequence[Truncation]
@@ -86,7 +87,7 @@ class Service:
                 self._safety.check(settings, frame.image)
                 options = {"compress_level": 1} if request.output_format == "png" else {}
                 frame.image.save(file, request.output_format, quality=request.output_compression, **options)
-            return Picture(frame.picture, settings.seed, file.getvalue(), frame.preview, frame.truncated)
+            return Picture(frame.picture, settings, file.getvalue(), frame.preview, frame.truncated)
 
         def encode(frame: Frame | ApiError) -> None:
             deliver(self._encoders.submit(finish, frame))

@@ -1,0 +1,3 @@
+from fewstep.server.triton import TritonPythonModel
+
+__all__ = ["TritonPythonModel"]
