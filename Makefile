@@ -30,4 +30,6 @@ $(VENV)/.demo: pyproject.toml | $(BIN)/python
 
 $(VENV)/.dev: pyproject.toml $(VENV)/.demo
 	$(PIP) --editable ".[dev]"
+# Only its Triton server is used, so its old pins do not matter.
+	$(PIP) --no-deps nvidia-pytriton || echo "Triton does not install here, so its tests will skip."
 	touch $@

@@ -1,5 +1,6 @@
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -17,11 +18,20 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="no NVIDIA GPU"))
 
 
-@pytest.fixture(scope="session")
-def models(tmp_path_factory):
-    """Checkpoints and bundles, each made once a run. They are shared: copy one before changing it."""
+@pytest.fixture(scope="session", autouse=True)
+def run_folder(tmp_path_factory):
+    """A folder for all the processes of one test run. It takes the place of the user's caches."""
     root = tmp_path_factory.getbasetemp()
-    return Models((root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / "models")
+    root = root.parent if "PYTEST_XDIST_WORKER" in os.environ else root
+    os.environ.setdefault("HF_HOME", str(Path.home() / ".cache" / "huggingface"))
+    os.environ["XDG_CACHE_HOME"] = str(root / "caches")
+    return root
+
+
+@pytest.fixture(scope="session")
+def models(run_folder):
+    """Checkpoints and bundles, each made once a run. They are shared: copy one before changing it."""
+    return Models(run_folder / "models")
 
 
 @pytest.fixture

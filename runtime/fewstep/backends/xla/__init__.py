@@ -4,7 +4,6 @@ import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -16,6 +15,7 @@ from fewstep.backends.base import Backend
 from fewstep.backends.xla.lowering import COMPILER_OPTIONS, lower
 from fewstep.backends.xla.reader import read_model
 from fewstep.bundle import Bundle
+from fewstep.caches import cache_path
 from fewstep.errors import BackendError, DeviceError
 from fewstep.manifest import Graph
 
@@ -24,8 +24,7 @@ def open_backend(bundle: Bundle, precision: str, device: str) -> Backend:
     # JAX would otherwise take three quarters of the GPU's memory at once.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     if jax.config.jax_compilation_cache_dir is None:
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fewstep" / "xla"
-        jax.config.update("jax_compilation_cache_dir", str(cache))
+        jax.config.update("jax_compilation_cache_dir", str(cache_path("xla")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     platform, _, index = device.partition(":")
     try:
