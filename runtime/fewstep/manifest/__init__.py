@@ -10,7 +10,7 @@ from fewstep.manifest.graphs import File, Graph, Record, TensorSpec
 from fewstep.manifest.model import Defaults, Latent, TextEncoder
 from fewstep.manifest.plans import FittedPlan
 from fewstep.manifest.schedules import Schedule
-from fewstep.manifest.variants import Variant
+from fewstep.manifest.variants import Statistics, Variant
 
 __all__ = ["FORMAT_VERSION", "File", "FloatPrecision", "Graph", "Manifest", "Record", "TensorSpec", "files_in"]
 
@@ -30,6 +30,7 @@ class Manifest(Record, frozen=True):
     defaults: Defaults
     graphs: dict[str, Graph]
     variants: dict[str, Variant] = msgspec.field(default_factory=dict)
+    statistics: Statistics | None = None
     engines: tuple[Engine, ...] = ()
     plans: dict[str, FittedPlan] = msgspec.field(default_factory=dict)
     packed: str | None = None  # the one precision whose engines a packed bundle holds, in place of graphs

@@ -1,0 +1,198 @@
+"""From a bundle and a budget to a stored variant."""
+
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from typing import get_args
+
+import msgspec
+
+from fewstep.backends import resolve_device
+from fewstep.bundle import Bundle, describe_file
+from fewstep.errors import BundleError, RequestError
+from fewstep.files import require_disk_space
+from fewstep.manifest import Graph, Manifest
+from fewstep.manifest.variants import Score, Variant
+from fewstep.metrics import MAX_PSNR
+from fewstep.settings import MAX_PICTURES, Options
+from fewstep_calibration.prompts import read_prompts, split_prompts
+from fewstep_calibration.quantize.attention import attention_nodes
+from fewstep_calibration.quantize.candidates import Candidate, Candidates, save_graphs
+from fewstep_calibration.quantize.formats import FORMATS
+from fewstep_calibration.quantize.graphs import Recipe, with_8_bit_weights
+from fewstep_calibration.quantize.network import Network, Site
+from fewstep_calibration.quantize.overflow import summarize_ranges
+from fewstep_calibration.quantize.report import Calibration, LayerReport
+from fewstep_calibration.quantize.schemes import Activations, Scheme, choose_scheme
+from fewstep_calibration.quantize.statistics import Statistics, gather_statistics
+from fewstep_calibration.running import Runner, pictures_of, require_count, require_psnr
+
+# Small errors move details in a real model's picture: the best published 8-bit result is 27 dB.
+MIN_PSNR = 22.0
+PICTURES = 32
+FITTING_SEED, HELD_OUT_SEED = 1_000_000, 2_000_000
+
+
+def calibrate(
+    bundle: str | os.PathLike[str],
+    precision: str,
+    prompts: Sequence[str] | None = None,
+    *,
+    min_psnr: float | None = MIN_PSNR,
+    pictures: int | None = None,
+    settings: Options | None = None,
+    activations: Activations = "auto",
+    attention: bool = False,
+    keep_t5: bool = False,
+    backend: str = "auto",
+    device: str | None = None,
+    low_memory: bool = False,
+    progress: bool = False,
+) -> Calibration:
+    """Add an int8 or fp8 variant to a bundle, or replace the one that it has.
+
+    Statistics come from `pictures` pictures with `settings`, and the variant is judged on half as many others. With
+    `min_psnr=None` nothing is judged or searched, and every layer that can be is quantized.
+    """
+    _check(precision, min_psnr, pictures, activations, attention)
+    opened = Bundle(bundle)
+    opened.require_graphs()
+    split = split_prompts(read_prompts() if prompts is None else prompts)
+    count = pictures or min(PICTURES, len(split.fitting))
+    fitting = pictures_of(opened.manifest, split.fitting, count, settings or {}, FITTING_SEED)
+    held_out = pictures_of(opened.manifest, split.held_out, (count + 1) // 2, settings or {}, HELD_OUT_SEED)
+    runner = Runner(opened, backend, resolve_device(device, precision), low_memory, progress)
+    denoiser, conditioning = Network(opened, "denoiser"), Network(opened, "conditioning")
+    if not any(site.eligible for site in denoiser.sites):
+        raise BundleError(f"No layer of {opened.root} has widths that are multiples of 16, which 8-bit kernels need.")
+    if attention and not attention_nodes(denoiser):
+        raise RequestError(
+            "This bundle has no attention with an fp8 kernel: that takes an fp16 or bf16 export, and heads whose size "
+            "is a multiple of 16 up to 128. Leave that option out."
+        )
+    t5 = [] if keep_t5 else [encoder.name for encoder in opened.manifest.encoders if encoder.length is None]
+    exported = sum(opened.manifest.graphs[name].size for name in ["denoiser", "conditioning", *t5])
+    require_disk_space(opened.root, exported // (4 if opened.manifest.precision == "fp32" else 2))
+
+    statistics = gather_statistics(runner, denoiser, fitting, watch=min_psnr is not None)
+    recipe = _recipe(denoiser, statistics, precision, activations, attention)
+    with ExitStack() as stack:
+        encoders = {name: _with_8_bit_weights(runner, name, stack) for name in t5}
+        candidates = Candidates(runner, denoiser, conditioning, encoders, _shares(denoiser, statistics), stack)
+        if min_psnr is None:
+            chosen = candidates.write(recipe, precision)
+        else:
+            chosen = candidates.best(recipe, precision, fitting, held_out, min_psnr)
+        layers = _layer_reports(candidates, recipe, chosen.recipe)
+        variant = _variant(opened, chosen, candidates.share(chosen.recipe), layers, min_psnr)
+        earlier = _store(opened, precision, variant)
+    stored = opened.manifest.variants[precision] == variant
+    return Calibration(
+        precision=precision,
+        passed=variant.passed,
+        stored=stored,
+        replaced=stored and earlier is not None and _digests(earlier.graphs) != _digests(variant.graphs),
+        share=variant.share,
+        min_psnr=min_psnr,
+        quality=chosen.quality,
+        ranges=None if min_psnr is None else summarize_ranges(statistics.peaks),
+        sizes={name: (opened.manifest.graphs[name].size, graph.size) for name, graph in variant.graphs.items()},
+        layers=layers,
+    )
+
+
+def _check(precision: str, min_psnr: float | None, pictures: int | None, activations: str, attention: bool) -> None:
+    if precision not in FORMATS:
+        raise RequestError(f"precision is {precision!r}; calibration makes {' or '.join(FORMATS)}.")
+    if activations not in get_args(Activations):
+        raise RequestError(f"activations is {activations!r}; it must be one of {', '.join(get_args(Activations))}.")
+    if attention and precision != "fp8":
+        raise RequestError(f"Attention has a fused 8-bit kernel in fp8, not in {precision}. Leave that option out.")
+    require_psnr(min_psnr)
+    require_count(pictures)
+
+
+def _recipe(
+    denoiser: Network, statistics: Statistics, precision: str, activations: Activations, attention: bool
+) -> Recipe:
+    def choose(site: Site) -> Scheme:
+        return choose_scheme(denoiser, site, statistics.table(site.name), FORMATS[precision], activations)
+
+    sites = [site for site in denoiser.sites if site.eligible]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        schemes = dict(zip(sites, pool.map(choose, sites), strict=True))
+    attentions = {str(node.name): node for node in attention_nodes(denoiser) if attention}
+    return Recipe(FORMATS[precision], schemes, attentions, statistics.peaks["denoiser"])
+
+
+def _shares(denoiser: Network, statistics: Statistics) -> dict[str, float]:
+    work = {site.name: statistics.tokens[site.name] * sum(one.work for one in site.layers) for site in denoiser.sites}
+    return {name: amount / sum(work.values()) for name, amount in work.items()}
+
+
+def _with_8_bit_weights(runner: Runner, name: str, stack: ExitStack) -> Graph:
+    """Quantize a text encoder's weights. That needs no statistics, so every variant shares the result."""
+    bundle = runner.bundle
+    for variant in bundle.manifest.variants.values():
+        if variant.sources.get(name) == bundle.manifest.graphs[name].digest:
+            with suppress(BundleError):
+                bundle.graph_path(variant.graphs[name])
+                return variant.graphs[name]
+    network = Network(bundle, name)
+    graph = with_8_bit_weights(network, network.layers)
+    return save_graphs(runner, [graph], stack.enter_context(bundle.new_folder("encoder")))[name]
+
+
+def _layer_reports(candidates: Candidates, full: Recipe, chosen: Recipe) -> list[LayerReport]:
+    sensitivity = candidates.sensitivity.get
+    sites = [
+        LayerReport(
+            names=[layer.name for layer in site.layers],
+            scheme=chosen.schemes[site].label if site in chosen.schemes else None,
+            share=candidates.shares[site.name],
+            error=full.schemes[site].error if site in full.schemes else None,
+            sensitivity=sensitivity(site.name),
+        )
+        for site in candidates.denoiser.sites
+    ]
+    return sites + [
+        LayerReport([name], "static" if name in chosen.attentions else None, 0.0, None, sensitivity(name))
+        for name in full.attentions
+    ]
+
+
+def _variant(
+    bundle: Bundle, chosen: Candidate, share: float, layers: Sequence[LayerReport], min_psnr: float | None
+) -> Variant:
+    path, quality = chosen.folder / "layers.json", chosen.quality
+    path.write_bytes(msgspec.json.format(msgspec.json.encode(layers)))
+    return Variant(
+        graphs=chosen.graphs,
+        sources={name: bundle.manifest.graphs[name].digest for name in chosen.graphs},
+        share=share,
+        score=None if quality is None or min_psnr is None else Score(quality.psnr, quality.worst_psnr, min_psnr),
+        layers=describe_file(bundle.root, path),
+    )
+
+
+def _store(bundle: Bundle, precision: str, variant: Variant) -> Variant | None:
+    """Record a variant, and drop the engines of the one that it replaces. Return the one that was there."""
+    earlier: Variant | None = None
+
+    def edit(manifest: Manifest) -> Manifest:
+        nonlocal earlier
+        earlier = manifest.variants.get(precision)
+        if earlier and earlier.passed and not variant.passed:
+            return manifest
+        variants = manifest.variants | {precision: variant}
+        current = _digests(manifest.graphs).union(*(_digests(one.graphs) for one in variants.values()))
+        engines = tuple(engine for engine in manifest.engines if engine.graph_digest in current)
+        return msgspec.structs.replace(manifest, variants=variants, engines=engines)
+
+    bundle.update(edit)
+    return earlier
+
+
+def _digests(graphs: dict[str, Graph]) -> set[str]:
+    return {graph.digest for graph in graphs.values()}

@@ -1,0 +1,117 @@
+"""Writing candidates for a variant, and keeping the one with the fewest layers in 16 bits that meets the budget."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fewstep import Settings
+from fewstep.files import require_disk_space
+from fewstep.manifest import Graph
+from fewstep.progress import progress_bar
+from fewstep_calibration.quality import Quality, compare
+from fewstep_calibration.quantize.graphs import Recipe, switchable_graphs, variant_graphs
+from fewstep_calibration.quantize.network import Network
+from fewstep_calibration.quantize.rewriter import Rewriter
+from fewstep_calibration.quantize.search import Switched, fewest_kept, measure_sensitivity
+from fewstep_calibration.running import Pictures, Runner
+from fewstep_export.saving import save_graph, weight_bytes
+
+# With less of the work than this in 8 bits, a variant is not worth having.
+MIN_SHARE = 0.5
+
+
+@dataclass
+class Candidate:
+    recipe: Recipe
+    graphs: dict[str, Graph]
+    folder: Path
+    hold: ExitStack  # closing it deletes the files, unless the manifest has recorded them
+    quality: Quality | None = None
+
+
+@dataclass
+class Candidates:
+    runner: Runner
+    denoiser: Network
+    conditioning: Network
+    encoders: Mapping[str, Graph]  # those with 8-bit weights
+    shares: Mapping[str, float]  # of the work, by site
+    stack: ExitStack
+    sensitivity: dict[str, float] = field(default_factory=dict)
+
+    def share(self, recipe: Recipe) -> float:
+        return sum(self.shares[site.name] for site in recipe.schemes)
+
+    def write(self, recipe: Recipe, label: str) -> Candidate:
+        hold = self.stack.enter_context(ExitStack())
+        folder = hold.enter_context(self.runner.bundle.new_folder(label))
+        graphs = save_graphs(self.runner, variant_graphs(self.denoiser, self.conditioning, recipe), folder)
+        return Candidate(recipe, graphs | dict(self.encoders), folder, hold)
+
+    def best(
+        self, recipe: Recipe, label: str, fitting: Sequence[Settings], held_out: Sequence[Settings], min_psnr: float
+    ) -> Candidate:
+        """Return the first candidate that meets the budget, or else the one that comes closest."""
+        with self.runner.pipeline({}, held_out) as pipeline:
+            references = self.runner.render(pipeline, held_out, "Making references")
+
+        def judged(recipe: Recipe) -> tuple[float, Candidate]:
+            candidate = self.write(recipe, label)
+            with self.runner.pipeline(candidate.graphs, held_out) as pipeline:
+                candidate.quality = compare(self.runner.render(pipeline, held_out, f"Judging {label}"), references)
+            return candidate.quality.psnr, candidate
+
+        psnr, best = judged(recipe)
+        if psnr >= min_psnr:
+            return best
+        ranked, count = self._search(recipe, fitting, held_out, references, min_psnr)
+        # The real kernels round a little differently from the switchable graph, so the files have the last word.
+        while count:
+            new_psnr, new = judged(recipe.without(ranked[:count]))
+            (best if new_psnr > psnr else new).hold.close()
+            psnr, best = (new_psnr, new) if new_psnr > psnr else (psnr, best)
+            count = 0 if psnr >= min_psnr or count == len(ranked) else min(len(ranked), count + 1 + count // 4)
+        return best
+
+    def _search(
+        self,
+        recipe: Recipe,
+        fitting: Sequence[Settings],
+        held_out: Sequence[Settings],
+        references: Pictures,
+        min_psnr: float,
+    ) -> tuple[list[str], int]:
+        """Return the units that may be kept, the most sensitive first, and how many of them the budget needs."""
+        runner = self.runner
+        with runner.bundle.new_folder("search") as folder:
+            graphs = save_graphs(runner, switchable_graphs(self.denoiser, self.conditioning, recipe), folder)
+            graphs |= self.encoders
+            with runner.pipeline(graphs, held_out, lambda plain: Switched(plain, recipe.units)) as pipeline:
+                networks = pipeline.networks
+                assert isinstance(networks, Switched)
+                sample = fitting[: min(4, runner.batch_size(held_out))]
+                self.sensitivity = measure_sensitivity(pipeline, networks, sample, progress=runner.progress)
+                ranked = self._ranked(recipe)
+
+                def psnr_keeping(count: int) -> float:
+                    networks.keep(ranked[:count])
+                    return compare(runner.render(pipeline, held_out, f"Trying {count} kept"), references).psnr
+
+                return ranked, fewest_kept(len(ranked), psnr_keeping, min_psnr)
+
+    def _ranked(self, recipe: Recipe) -> list[str]:
+        layers = {site.name: len(site.layers) for site in recipe.schemes}
+        # Independent errors add as squares.
+        order = sorted(recipe.units, key=lambda unit: -(self.sensitivity[unit] ** 2) / layers.get(unit, 1))
+        return [unit for at, unit in enumerate(order) if self.share(recipe.without(order[: at + 1])) >= MIN_SHARE]
+
+
+def save_graphs(runner: Runner, graphs: Sequence[Rewriter], folder: Path) -> dict[str, Graph]:
+    total = sum(weight_bytes(graph.model()) for graph in graphs)
+    require_disk_space(folder, total)
+    with progress_bar("Rounding weights", total, show=runner.progress, unit="B") as bar:
+        return {
+            graph.name: save_graph(graph.model(), graph.ranges, runner.bundle.root, graph.path_in(folder), bar.update)
+            for graph in graphs
+        }

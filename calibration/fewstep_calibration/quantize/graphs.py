@@ -1,0 +1,97 @@
+"""A recipe, and the graphs that follow from it."""
+
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from fewstep_calibration.quantize.attention import fp8_attention
+from fewstep_calibration.quantize.folding import Folder
+from fewstep_calibration.quantize.formats import INT8, Format
+from fewstep_calibration.quantize.network import Layer, Network, Site, operands
+from fewstep_calibration.quantize.products import RoundedLayer, product, transformed, weight_only
+from fewstep_calibration.quantize.rewriter import Rescalings, Rewriter
+from fewstep_calibration.quantize.schemes import Scheme
+from fewstep_export.graph import FLOAT32, Value
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What runs in 8 bits. Its units, sites and attentions, are what the search switches on and off."""
+
+    format: Format
+    schemes: Mapping[Site, Scheme]
+    attentions: Mapping[str, ir.Node]
+    peaks: Mapping[str, float]  # of the attentions' inputs
+
+    @property
+    def units(self) -> list[str]:
+        return [*(site.name for site in self.schemes), *self.attentions]
+
+    def without(self, kept: Collection[str]) -> "Recipe":
+        schemes = {site: scheme for site, scheme in self.schemes.items() if site.name not in kept}
+        attentions = {name: node for name, node in self.attentions.items() if name not in kept}
+        return Recipe(self.format, schemes, attentions, self.peaks)
+
+
+def variant_graphs(denoiser: Network, conditioning: Network, recipe: Recipe) -> list[Rewriter]:
+    folder = Folder(conditioning)
+    folded = {site for site, scheme in recipe.schemes.items() if folder.fold(site, scheme)}
+    graph = Rewriter(denoiser, folder.rescalings)
+    graph.rewrite(_replacements(graph, recipe, folded, lambda _, __, quantized: quantized))
+    return [graph, with_8_bit_weights(conditioning, modulation_layers(conditioning), folder.rescalings)]
+
+
+def switchable_graphs(denoiser: Network, conditioning: Network, recipe: Recipe) -> list[Rewriter]:
+    """Return graphs in which the input `switches` picks, for each unit, the exact result (0) or the 8-bit one (1)."""
+    graph, units = Rewriter(denoiser), recipe.units
+    switches = graph.input("switches", [len(units)], FLOAT32)
+
+    def either(unit: str, node: ir.Node, quantized: Value) -> Value:
+        on = switches.slice(0, at := units.index(unit), at + 1).cast(quantized.dtype)
+        return quantized * on + graph.copy(node, name=f"{node.name}/exact") * (on.op("Neg") + 1.0)
+
+    graph.rewrite(_replacements(graph, recipe, set(), either))
+    return [graph, with_8_bit_weights(conditioning, modulation_layers(conditioning))]
+
+
+def with_8_bit_weights(network: Network, layers: Sequence[Layer], rescalings: Rescalings | None = None) -> Rewriter:
+    """Store weights as int8, which scaled by channel is more exact than fp8. The arithmetic stays as it was."""
+    graph = Rewriter(network, rescalings)
+    rounded = {layer: RoundedLayer(graph, layer, INT8) for layer in layers}
+    graph.rewrite({layer.node: functools.partial(weight_only, graph, layer, rounded[layer]) for layer in layers})
+    return graph
+
+
+def modulation_layers(conditioning: Network) -> list[Layer]:
+    """Return the last layers on the way to the outputs that change with the timestep."""
+    layers, specs = {layer.node: layer for layer in conditioning.layers}, conditioning.record.outputs
+    reached = {value for value in conditioning.graph.outputs if specs[str(value.name)].shape[0] == "evaluation_rows"}
+    for node in reversed(conditioning.graph):
+        # A MatMul is a side branch around a layer, and must not lead past it.
+        if node.outputs[0] in reached and node not in layers and node.op_type not in ("MatMul", "Shape"):
+            reached.update(operands(node))
+    return [layer for node, layer in layers.items() if node.outputs[0] in reached and layer.linear]
+
+
+def _replacements(
+    graph: Rewriter, recipe: Recipe, folded: Collection[Site], finish: Callable[[str, ir.Node, Value], Value]
+) -> dict[ir.Node, Callable[[], Value]]:
+    @functools.cache
+    def input_of(site: Site) -> Value:
+        return graph.of(site.input) if site in folded else transformed(graph, site, recipe.schemes[site])
+
+    def layer_in_8_bits(site: Site, layer: Layer, rounded: RoundedLayer) -> Value:
+        y = product(graph, layer, rounded, input_of(site), recipe.format, recipe.schemes[site].peak)
+        return finish(site.name, layer.node, y)
+
+    def attention_in_8_bits(name: str, node: ir.Node) -> Value:
+        return finish(name, node, fp8_attention(graph, node, recipe.peaks))
+
+    replacements: dict[ir.Node, Callable[[], Value]] = {
+        layer.node: functools.partial(layer_in_8_bits, site, layer, RoundedLayer(graph, layer, recipe.format, scheme))
+        for site, scheme in recipe.schemes.items()
+        for layer in site.layers
+    }
+    return replacements | {node: functools.partial(attention_in_8_bits, n, node) for n, node in recipe.attentions.items()}

@@ -1,0 +1,98 @@
+"""A graph with one more output, `observed`, which holds its activations reduced on the device."""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from pathlib import Path
+
+import msgspec
+import numpy as np
+import onnx_ir as ir
+
+from fewstep.bundle import describe_file
+from fewstep.manifest import Graph, TensorSpec
+from fewstep_calibration.quantize.formats import Floats
+from fewstep_calibration.quantize.network import Network, Site, dtype_of, operands
+from fewstep_calibration.quantize.rewriter import Rewriter
+from fewstep_export.graph import FLOAT32, INT32, Value, concat
+
+# How many whole tokens of each activation a run returns. The input `picks` chooses them, by fractions below 1.
+PICKS = 16
+# The rows of a site's table, before the picked tokens.
+HIGH, LOW, MEAN, TOKENS = range(4)
+
+_NORMS = ("LayerNormalization", "RMSNormalization", "GroupNormalization")
+
+
+class Probe:
+    """Observes the channels of `sites`, and the largest magnitude of each of `watched`."""
+
+    def __init__(self, network: Network, sites: Sequence[Site], watched: Sequence[tuple[str, ir.Value]]) -> None:
+        self._graph = graph = Rewriter(network, share_weights=True)
+        self._sites, self._watched = sites, watched
+        graph.rewrite({})
+        picks = graph.input("picks", [PICKS], FLOAT32) if sites else None
+        position = {node: at for at, node in enumerate(network.graph)}
+        subjects = [site.input for site in sites] + [value for _, value in watched]
+        # ONNX Runtime starts from the last node written, so this order lets it free each activation early.
+        order = sorted(range(len(subjects)), key=lambda at: position.get(subjects[at].producer(), -1), reverse=True)  # type: ignore[arg-type]
+        parts = {}
+        for at in order:
+            x = graph.of(subjects[at]).cast(FLOAT32)
+            parts[at] = _table(x, sites[at], picks) if picks and at < len(sites) else _peak(x)
+        self._ends = list(accumulate(1 + (TOKENS + PICKS) * site.channels for site in sites))
+        size = max(self._ends, default=0) + len(watched)
+        graph.output("observed", concat([parts[at] for at in sorted(parts)], 0), [size])
+
+    def save(self, root: Path, folder: Path) -> Graph:
+        """Write the graph alone. Its weights stay where they are."""
+        record, path = self._graph.source.record, self._graph.path_in(folder)
+        path.write_bytes(ir.to_proto(self._graph.model()).SerializeToString())
+        size = max(self._ends, default=0) + len(self._watched)
+        return msgspec.structs.replace(
+            record,
+            model=describe_file(root, path),
+            inputs=record.inputs | ({"picks": TensorSpec("float32", (PICKS,))} if self._sites else {}),
+            outputs=record.outputs | {"observed": TensorSpec("float32", (size,))},
+        )
+
+    def tables(self, observed: Floats) -> Iterator[tuple[str, float, Floats]]:
+        """Yield each site's name, its number of tokens and its table, which has a column for each channel."""
+        for site, part in zip(self._sites, np.split(observed, self._ends), strict=False):
+            yield site.name, float(part[0]), part[1:].reshape(-1, site.channels)
+
+    def peaks(self, observed: Floats) -> Iterator[tuple[str, float]]:
+        for (label, _), peak in zip(self._watched, observed[max(self._ends, default=0) :].tolist(), strict=True):
+            yield label, math.inf if math.isnan(peak) else peak
+
+
+def at_risk(network: Network, dtype: np.dtype) -> list[tuple[str, ir.Value]]:
+    """Return, with the layer that each follows, the values of `dtype` that grow: layers' outputs and norms' inputs."""
+    layers, latest, found = {layer.node: layer.name for layer in network.layers}, "the input", {}
+    for node in network.graph:
+        if node in layers:
+            latest = layers[node]
+            found[node.outputs[0]] = latest
+        elif node.op_type in _NORMS:
+            found.setdefault(operands(node)[0], latest)
+    return [(label, value) for value, label in found.items() if dtype_of(value) == dtype]
+
+
+def attention_inputs(node: ir.Node) -> list[tuple[str, ir.Value]]:
+    return [(f"{node.name}/{role}", value) for role, value in zip("qkv", operands(node), strict=True)]
+
+
+def _peak(x: Value) -> Value:
+    return x.op("Abs").op("ReduceMax", keepdims=0).reshape(1)
+
+
+def _table(x: Value, site: Site, picks: Value) -> Value:
+    tokens = x if site.linear else x.transpose(0, 2, 3, 1).reshape(-1, site.channels)
+    count = tokens.dims(0).cast(FLOAT32)
+    rows = [
+        tokens.reduce("ReduceMax", 0),
+        tokens.op("Neg").reduce("ReduceMax", 0).op("Neg"),
+        tokens.reduce("ReduceMean", 0),
+        tokens.op("Gather", (picks * count).cast(INT32)),
+    ]
+    return concat([count, concat(rows, 0).reshape(-1)], 0)

@@ -1,0 +1,99 @@
+"""The nodes of an 8-bit layer, in the one form that ONNX Runtime, TensorRT and XLA all turn into an 8-bit kernel."""
+
+import functools
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fewstep_calibration.quantize.formats import INT8, Floats, Format, Rounded, round_weight, scales_for, widen
+from fewstep_calibration.quantize.network import Layer, Site, dtype_of
+from fewstep_calibration.quantize.rewriter import Rewriter
+from fewstep_calibration.quantize.schemes import Scheme
+from fewstep_export.graph import FLOAT32, Value
+
+# Keeps a token of zeros from being divided by zero; it is a normal number in fp16.
+_SMALLEST_PEAK = 2.0**-14
+
+
+class RoundedLayer:
+    """A layer's 8-bit weight and its bias. Without a scheme, only the weight is rounded.
+
+    Make all of these before the graph's other nodes: ONNX Runtime then expands each weight only when it is needed.
+    """
+
+    def __init__(self, graph: Rewriter, layer: Layer, format_: Format, scheme: Scheme | None = None) -> None:
+        self._graph, self._layer, self._format, self._scheme = graph, layer, format_, scheme
+        self.dtype = dtype_of(layer.weight)
+        # ONNX Runtime has int8 kernels only for fp32 scales.
+        self.scale_dtype = FLOAT32 if format_ == INT8 else self.dtype
+        name, outputs = layer.name, layer.shape[:1]
+        values = graph.weight(f"{name}/values", layer.shape, self._take_values, format_.dtype)
+        scales = graph.weight(f"{name}/scales", outputs, lambda: self._rounded[0].scales, self.scale_dtype)
+        # It also wants the zeros spelled out.
+        zeros = [graph.constant(np.zeros(outputs), format_.dtype)] if format_ == INT8 and scheme else []
+        self.weight = values.op("DequantizeLinear", scales, *zeros, axis=0, dtype=self.scale_dtype)
+        self.bias = None
+        if layer.bias or (scheme and layer.linear):
+            bias_dtype = self.scale_dtype if scheme else self.dtype
+            self.bias = graph.weight(f"{name}/bias", outputs, self._read_bias, bias_dtype)
+
+    @functools.cached_property
+    def _rounded(self) -> tuple[Rounded, Floats]:
+        layer, scheme = self._layer, self._scheme
+        rescaling = self._graph.rescalings.get(layer.weight)
+        return round_weight(
+            self._graph.source.read(layer.weight),
+            self._format,
+            self.scale_dtype,
+            rows=rescaling.factor if rescaling else None,
+            columns=scheme.smoothing if scheme else None,
+            means=(scheme.mean, scheme.transform(scheme.mean)) if scheme and layer.linear else None,
+        )
+
+    def _take_values(self) -> NDArray[Any]:
+        """Hand over the values and keep only the rest, so that one weight at a time is in memory."""
+        (values, scales), drift = self._rounded
+        self._rounded = Rounded(np.empty(0), scales), drift
+        return values
+
+    def _read_bias(self) -> Floats:
+        bias, drift = self._layer.bias, self._rounded[1]
+        return drift if bias is None else widen(self._graph.read(bias)) + drift
+
+
+def weight_only(graph: Rewriter, layer: Layer, rounded: RoundedLayer) -> Value:
+    bias = [rounded.bias] if rounded.bias else []
+    return graph.copy(layer.node, graph.of(layer.input), rounded.weight.cast(rounded.dtype), *bias)
+
+
+def transformed(graph: Rewriter, site: Site, scheme: Scheme) -> Value:
+    """Centre and smooth a site's input with nodes of its own. Other readers of that input see no change."""
+    x, shape = graph.of(site.input), (-1,) if site.linear else (-1, 1, 1)
+    if scheme.centre is not None:
+        x = x - graph.held(f"{site.name}/centre", scheme.centre, x.dtype)
+    if scheme.smoothing is not None:
+        x = x * graph.held(f"{site.name}/smoothing", (1 / scheme.smoothing).reshape(shape), x.dtype)
+    return x
+
+
+def product(
+    graph: Rewriter, layer: Layer, rounded: RoundedLayer, x: Value, format_: Format, peak: float | None
+) -> Value:
+    """Apply a layer to `x`, which has the scheme's transform in it."""
+    x, bias = x.cast(rounded.scale_dtype), [rounded.bias] if rounded.bias else []
+    if peak is None:
+        peaks = x.op("Abs").reduce("ReduceMax", 1).op("Max", _SMALLEST_PEAK)
+        y = graph.copy(layer.node, through_8_bits(x / peaks, format_, 1.0), rounded.weight) * peaks
+    elif layer.linear:
+        y = graph.copy(layer.node, through_8_bits(x, format_, peak), rounded.weight)
+    else:
+        y, bias = graph.copy(layer.node, through_8_bits(x, format_, peak), rounded.weight, *bias), []
+    # ONNX Runtime has no int8 Gemm with a float bias, so the bias is a node of its own.
+    return sum(bias, y).cast(rounded.dtype)
+
+
+def through_8_bits(x: Value, format_: Format, peak: float) -> Value:
+    scale = x.graph.constant(scales_for(peak, format_, x.dtype), x.dtype)
+    zero = x.graph.constant(0, format_.dtype)
+    return x.op("QuantizeLinear", scale, zero, dtype=format_.dtype).op("DequantizeLinear", scale, zero, dtype=x.dtype)

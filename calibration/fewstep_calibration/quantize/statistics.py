@@ -1,0 +1,140 @@
+"""Statistics of the activations over whole trajectories, kept in the bundle as they grow."""
+
+import zipfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Self
+
+import msgspec
+import numpy as np
+import xxhash
+
+from fewstep import Settings
+from fewstep.backends.base import Tensor
+from fewstep.bundle import Bundle, describe_file
+from fewstep.errors import BundleError, NonFiniteError
+from fewstep.manifest import variants
+from fewstep.networks import Networks
+from fewstep.progress import progress_bar
+from fewstep_calibration.quantize.attention import attention_nodes
+from fewstep_calibration.quantize.formats import Floats
+from fewstep_calibration.quantize.network import Network
+from fewstep_calibration.quantize.probes import HIGH, LOW, MEAN, PICKS, TOKENS, Probe, at_risk, attention_inputs
+from fewstep_calibration.running import Runner
+from fewstep_export.graph import DTYPES
+
+# Whole tokens kept of each activation, on which schemes are compared.
+SAMPLE = 64
+
+
+class Statistics(msgspec.Struct):
+    pictures: int = 0
+    evaluations: int = 0
+    tokens: dict[str, float] = {}  # by site, how many it has read
+    peaks: dict[str, dict[str, float]] = {}  # by graph and then by label
+    tables: dict[str, Floats] = {}  # by site, with the rows that `probes` names
+
+    def add_evaluation(self, probe: Probe, observed: Floats) -> None:
+        # Reservoir sampling: every token picked so far is equally likely to be kept.
+        seen = self.evaluations * PICKS + np.arange(PICKS)
+        slots = np.where(seen < SAMPLE, seen, np.random.default_rng([1, self.evaluations]).integers(seen + 1))
+        for name, count, new in probe.tables(observed):
+            table = self.tables.setdefault(name, np.resize(new[:TOKENS], (TOKENS + SAMPLE, new.shape[1])))
+            self.tokens[name] = self.tokens.get(name, 0) + count
+            table[HIGH], table[LOW] = np.maximum(table[HIGH], new[HIGH]), np.minimum(table[LOW], new[LOW])
+            table[MEAN] += (new[MEAN] - table[MEAN]) * np.float32(count / self.tokens[name])
+            table[TOKENS + slots[slots < SAMPLE]] = new[TOKENS:][slots < SAMPLE]
+        self.evaluations += 1
+
+    def table(self, site: str) -> Floats:
+        return self.tables[site][: TOKENS + self.evaluations * PICKS]
+
+    def save(self, path: Path) -> None:
+        header = msgspec.msgpack.encode(msgspec.structs.replace(self, tables={}))
+        np.savez(path, np.frombuffer(header, np.uint8), *(self.tables[name] for name in self.tokens))
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        with np.load(path) as file:
+            header, *tables = file.values()
+        loaded = msgspec.msgpack.decode(header.tobytes(), type=cls)
+        loaded.tables = dict(zip(loaded.tokens, tables, strict=True))
+        return loaded
+
+
+def gather_statistics(runner: Runner, denoiser: Network, pictures: Sequence[Settings], *, watch: bool) -> Statistics:
+    """Run the pictures that the saved statistics lack. With `watch`, also find every graph's largest values."""
+    bundle = runner.bundle
+    digests = {name: graph.digest for name, graph in bundle.manifest.graphs.items()}
+    key = xxhash.xxh3_128_hexdigest(msgspec.json.encode([digests, pictures, watch]))
+    statistics = _saved(bundle, key)
+    if statistics.pictures == len(pictures):
+        return statistics
+
+    probes = _probes(bundle, denoiser, watch=watch)
+    with bundle.new_folder("probes") as folder:
+        graphs = {name: probe.save(bundle.root, folder) for name, probe in probes.items()}
+        with (
+            runner.pipeline(graphs, pictures, wrap=lambda plain: _Observed(plain, probes, statistics)) as pipeline,
+            progress_bar("Gathering statistics", len(pictures), show=runner.progress, unit="picture") as bar,
+        ):
+            bar.update(statistics.pictures)
+            while batch := pictures[statistics.pictures :][: runner.batch_size(pictures)]:
+                pipeline.render(batch)
+                statistics.pictures += len(batch)
+                _save(bundle, key, statistics)
+                bar.update(len(batch))
+    return statistics
+
+
+def _probes(bundle: Bundle, denoiser: Network, *, watch: bool) -> dict[str, Probe]:
+    manifest = bundle.manifest
+    dtype = DTYPES[manifest.precision]
+    watched = [pair for node in attention_nodes(denoiser) for pair in attention_inputs(node)]
+    probes = {"denoiser": Probe(denoiser, denoiser.sites, watched + (at_risk(denoiser, dtype) if watch else []))}
+    # An fp16 export widens parts of T5, so what the encoders hold in another precision says nothing about it.
+    encoders = [encoder.name for encoder in manifest.encoders if manifest.precision == "fp16"]
+    for name in [*encoders, "conditioning", "decoder"] if watch else []:
+        network = Network(bundle, name)
+        if watched := at_risk(network, dtype):
+            probes[name] = Probe(network, [], watched)
+    return probes
+
+
+class _Observed(Networks):
+    def __init__(self, plain: Networks, probes: Mapping[str, Probe], statistics: Statistics) -> None:
+        super().__init__(plain.backend, plain.graphs, low_memory=plain.low_memory)
+        self._probes, self._statistics = probes, statistics
+
+    def run(self, name: str, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        if name == "denoiser":
+            picks = np.random.default_rng([0, self._statistics.evaluations]).uniform(0, 0.9999, PICKS)
+            inputs = {**inputs, "picks": self.backend.upload(picks.astype(np.float32))}
+        outputs = super().run(name, inputs)
+        if name in self._probes:
+            observed = self.backend.download(outputs.pop("observed"))
+            peaks = self._statistics.peaks.setdefault(name, {})
+            for label, peak in self._probes[name].peaks(observed):
+                if peak == np.inf:
+                    raise NonFiniteError(
+                        f"The {name} network overflows at {label}. Export it with `--precision bf16` or `fp32`."
+                    )
+                peaks[label] = max(peak, peaks.get(label, 0.0))
+            if name == "denoiser":
+                self._statistics.add_evaluation(self._probes[name], observed)
+        return outputs
+
+
+def _saved(bundle: Bundle, key: str) -> Statistics:
+    record = bundle.manifest.statistics
+    try:
+        return Statistics.load(bundle.path(record.file)) if record and record.key == key else Statistics()
+    except (BundleError, OSError, ValueError, zipfile.BadZipFile):
+        return Statistics()  # they are only a cache
+
+
+def _save(bundle: Bundle, key: str, statistics: Statistics) -> None:
+    with bundle.new_folder("statistics") as folder:
+        statistics.save(folder / "statistics.npz")
+        record = variants.Statistics(describe_file(bundle.root, folder / "statistics.npz"), key)
+        bundle.update(lambda manifest: msgspec.structs.replace(manifest, statistics=record))

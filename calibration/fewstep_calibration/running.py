@@ -1,0 +1,86 @@
+"""Running a bundle with some of its graphs replaced, on any back end."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from itertools import cycle, islice
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fewstep import Pipeline, RequestError, Settings
+from fewstep.backends import open_backend
+from fewstep.bundle import Bundle
+from fewstep.manifest import Graph, Manifest
+from fewstep.networks import Networks
+from fewstep.pipeline import BATCH_PIXELS
+from fewstep.progress import progress_bar
+from fewstep.settings import MAX_PICTURES, Options, resolve
+from fewstep.metrics import MAX_PSNR
+
+# Progress is shown, and statistics are saved, after this many pictures at most.
+MAX_BATCH = 8
+
+Pictures = list[NDArray[np.uint8]]
+
+
+@dataclass(frozen=True)
+class Runner:
+    bundle: Bundle
+    backend: str
+    device: str | None
+    low_memory: bool
+    progress: bool
+
+    @contextmanager
+    def pipeline(
+        self,
+        replacements: Mapping[str, Graph],
+        pictures: Sequence[Settings],
+        wrap: Callable[[Networks], Networks] = lambda networks: networks,
+    ) -> Iterator[Pipeline]:
+        """Open a pipeline for these pictures. On TensorRT this builds engines, which last as long as it does."""
+        bundle, precision = self.bundle, self.bundle.manifest.precision
+        graphs = bundle.manifest.graphs | dict(replacements)
+        with ExitStack() as stack:
+            if (name := self._backend_name()) == "tensorrt":
+                from fewstep_export.engines.build import with_engines
+
+                folder, size = stack.enter_context(bundle.new_folder("engines")), (pictures[0].width, pictures[0].height)
+                batch, device = self.batch_size(pictures), self.device or "cuda"
+                bundle = with_engines(bundle, graphs, folder, size=size, batch=batch, device=device)
+            networks = Networks(open_backend(name, self.device, bundle, precision), graphs, low_memory=self.low_memory)
+            stack.callback(networks.close)
+            yield stack.enter_context(Pipeline(bundle, wrap(networks), precision))
+
+    def batch_size(self, pictures: Sequence[Settings]) -> int:
+        return max(1, min(len(pictures), MAX_BATCH, BATCH_PIXELS // (2 * pictures[0].width * pictures[0].height)))
+
+    def render(self, pipeline: Pipeline, pictures: Sequence[Settings], description: str) -> Pictures:
+        made, size = [], self.batch_size(pictures)
+        with progress_bar(description, len(pictures), show=self.progress, unit="picture") as bar:
+            for first in range(0, len(pictures), size):
+                made += [np.asarray(image) for image in pipeline.render(pictures[first : first + size]).images]
+                bar.update(len(made) - first)
+        return made
+
+    def _backend_name(self) -> str:
+        if self.backend != "auto":
+            return self.backend
+        with closing(open_backend("auto", self.device, self.bundle, self.bundle.manifest.precision)) as backend:
+            return backend.name
+
+
+def pictures_of(manifest: Manifest, prompts: Sequence[str], count: int, settings: Options, seed: int) -> list[Settings]:
+    """Return the settings of `count` pictures that take the prompts in turn, each with its own seed."""
+    return resolve(manifest, list(islice(cycle(prompts), count)), settings | {"seed": seed})
+
+
+def require_count(pictures: int | None) -> None:
+    if pictures is not None and (type(pictures) is not int or not 1 <= pictures <= MAX_PICTURES):
+        raise RequestError(f"pictures is {pictures!r}; it must be a whole number from 1 to {MAX_PICTURES}.")
+
+
+def require_psnr(min_psnr: float | None) -> None:
+    if min_psnr is not None and not (isinstance(min_psnr, int | float) and 0 <= min_psnr <= MAX_PSNR):
+        raise RequestError(f"min_psnr is {min_psnr!r}; it must be from 0 to {MAX_PSNR:g} dB. Try 25.")
