@@ -12,11 +12,11 @@ from fewstep import Pipeline, RequestError, Settings
 from fewstep.backends import open_backend
 from fewstep.bundle import Bundle
 from fewstep.manifest import Graph, Manifest
+from fewstep.metrics import MAX_PSNR
 from fewstep.networks import Networks
 from fewstep.pipeline import BATCH_PIXELS
 from fewstep.progress import progress_bar
 from fewstep.settings import MAX_PICTURES, Options, resolve
-from fewstep.metrics import MAX_PSNR
 
 # Progress is shown, and statistics are saved, after this many pictures at most.
 MAX_BATCH = 8
@@ -46,7 +46,10 @@ class Runner:
             if (name := self._backend_name()) == "tensorrt":
                 from fewstep_export.engines.build import with_engines
 
-                folder, size = stack.enter_context(bundle.new_folder("engines")), (pictures[0].width, pictures[0].height)
+                folder, size = (
+                    stack.enter_context(bundle.new_folder("engines")),
+                    (pictures[0].width, pictures[0].height),
+                )
                 batch, device = self.batch_size(pictures), self.device or "cuda"
                 bundle = with_engines(bundle, graphs, folder, size=size, batch=batch, device=device)
             networks = Networks(open_backend(name, self.device, bundle, precision), graphs, low_memory=self.low_memory)

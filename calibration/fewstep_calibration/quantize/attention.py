@@ -6,9 +6,9 @@ import onnx_ir as ir
 
 from fewstep_calibration.quantize.formats import FP8
 from fewstep_calibration.quantize.network import ALIGNMENT, Network, operands
+from fewstep_calibration.quantize.probes import attention_inputs
 from fewstep_calibration.quantize.products import through_8_bits
 from fewstep_calibration.quantize.rewriter import Rewriter
-from fewstep_calibration.quantize.probes import attention_inputs
 from fewstep_export.graph import Value
 
 MAX_HEAD = 128

@@ -14,8 +14,7 @@ from fewstep.errors import BundleError, RequestError
 from fewstep.files import require_disk_space
 from fewstep.manifest import Graph, Manifest
 from fewstep.manifest.variants import Score, Variant
-from fewstep.metrics import MAX_PSNR
-from fewstep.settings import MAX_PICTURES, Options
+from fewstep.settings import Options
 from fewstep_calibration.prompts import read_prompts, split_prompts
 from fewstep_calibration.quantize.attention import attention_nodes
 from fewstep_calibration.quantize.candidates import Candidate, Candidates, save_graphs

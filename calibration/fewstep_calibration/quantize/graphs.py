@@ -59,8 +59,7 @@ def switchable_graphs(denoiser: Network, conditioning: Network, recipe: Recipe) 
 def with_8_bit_weights(network: Network, layers: Sequence[Layer], rescalings: Rescalings | None = None) -> Rewriter:
     """Store weights as int8, which scaled by channel is more exact than fp8. The arithmetic stays as it was."""
     graph = Rewriter(network, rescalings)
-    rounded = {layer: RoundedLayer(graph, layer, INT8) for layer in layers}
-    graph.rewrite({layer.node: functools.partial(weight_only, graph, layer, rounded[layer]) for layer in layers})
+    graph.rewrite({one.node: functools.partial(weight_only, graph, RoundedLayer(graph, one, INT8)) for one in layers})
     return graph
 
 
@@ -82,16 +81,18 @@ def _replacements(
     def input_of(site: Site) -> Value:
         return graph.of(site.input) if site in folded else transformed(graph, site, recipe.schemes[site])
 
-    def layer_in_8_bits(site: Site, layer: Layer, rounded: RoundedLayer) -> Value:
-        y = product(graph, layer, rounded, input_of(site), recipe.format, recipe.schemes[site].peak)
-        return finish(site.name, layer.node, y)
+    def layer_in_8_bits(site: Site, rounded: RoundedLayer) -> Value:
+        y = product(graph, site, rounded, input_of(site), recipe.schemes[site].peak)
+        return finish(site.name, rounded.layer.node, y)
 
     def attention_in_8_bits(name: str, node: ir.Node) -> Value:
         return finish(name, node, fp8_attention(graph, node, recipe.peaks))
 
     replacements: dict[ir.Node, Callable[[], Value]] = {
-        layer.node: functools.partial(layer_in_8_bits, site, layer, RoundedLayer(graph, layer, recipe.format, scheme))
+        layer.node: functools.partial(layer_in_8_bits, site, RoundedLayer(graph, layer, recipe.format, scheme))
         for site, scheme in recipe.schemes.items()
         for layer in site.layers
     }
-    return replacements | {node: functools.partial(attention_in_8_bits, n, node) for n, node in recipe.attentions.items()}
+    return replacements | {
+        node: functools.partial(attention_in_8_bits, n, node) for n, node in recipe.attentions.items()
+    }

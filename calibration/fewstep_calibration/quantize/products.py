@@ -14,6 +14,9 @@ from fewstep_export.graph import FLOAT32, Value
 
 # Keeps a token of zeros from being divided by zero; it is a normal number in fp16.
 _SMALLEST_PEAK = 2.0**-14
+# ONNX Runtime picks an int8 kernel 18 times slower when layers share a QuantizeLinear, and it merges equal nodes.
+# With a single scale the axis means nothing, so each layer of a site takes another.
+_AXES = (1, 0, -1, -2)
 
 
 class RoundedLayer:
@@ -23,15 +26,15 @@ class RoundedLayer:
     """
 
     def __init__(self, graph: Rewriter, layer: Layer, format_: Format, scheme: Scheme | None = None) -> None:
-        self._graph, self._layer, self._format, self._scheme = graph, layer, format_, scheme
+        self._graph, self.layer, self.format, self._scheme = graph, layer, format_, scheme
         self.dtype = dtype_of(layer.weight)
         # ONNX Runtime has int8 kernels only for fp32 scales.
         self.scale_dtype = FLOAT32 if format_ == INT8 else self.dtype
         name, outputs = layer.name, layer.shape[:1]
         values = graph.weight(f"{name}/values", layer.shape, self._take_values, format_.dtype)
         scales = graph.weight(f"{name}/scales", outputs, lambda: self._rounded[0].scales, self.scale_dtype)
-        # It also wants the zeros spelled out.
-        zeros = [graph.constant(np.zeros(outputs), format_.dtype)] if format_ == INT8 and scheme else []
+        # It also wants the zeros spelled out, and fails on some CPUs if layers share them.
+        zeros = [graph.held(f"{name}/zeros", np.zeros(outputs), format_.dtype)] if format_ == INT8 else []
         self.weight = values.op("DequantizeLinear", scales, *zeros, axis=0, dtype=self.scale_dtype)
         self.bias = None
         if layer.bias or (scheme and layer.linear):
@@ -40,11 +43,11 @@ class RoundedLayer:
 
     @functools.cached_property
     def _rounded(self) -> tuple[Rounded, Floats]:
-        layer, scheme = self._layer, self._scheme
+        layer, scheme = self.layer, self._scheme
         rescaling = self._graph.rescalings.get(layer.weight)
         return round_weight(
             self._graph.source.read(layer.weight),
-            self._format,
+            self.format,
             self.scale_dtype,
             rows=rescaling.factor if rescaling else None,
             columns=scheme.smoothing if scheme else None,
@@ -58,12 +61,12 @@ class RoundedLayer:
         return values
 
     def _read_bias(self) -> Floats:
-        bias, drift = self._layer.bias, self._rounded[1]
+        bias, drift = self.layer.bias, self._rounded[1]
         return drift if bias is None else widen(self._graph.read(bias)) + drift
 
 
-def weight_only(graph: Rewriter, layer: Layer, rounded: RoundedLayer) -> Value:
-    bias = [rounded.bias] if rounded.bias else []
+def weight_only(graph: Rewriter, rounded: RoundedLayer) -> Value:
+    layer, bias = rounded.layer, [rounded.bias] if rounded.bias else []
     return graph.copy(layer.node, graph.of(layer.input), rounded.weight.cast(rounded.dtype), *bias)
 
 
@@ -77,23 +80,23 @@ def transformed(graph: Rewriter, site: Site, scheme: Scheme) -> Value:
     return x
 
 
-def product(
-    graph: Rewriter, layer: Layer, rounded: RoundedLayer, x: Value, format_: Format, peak: float | None
-) -> Value:
-    """Apply a layer to `x`, which has the scheme's transform in it."""
-    x, bias = x.cast(rounded.scale_dtype), [rounded.bias] if rounded.bias else []
+def product(graph: Rewriter, site: Site, rounded: RoundedLayer, x: Value, peak: float | None) -> Value:
+    """Apply one of a site's layers to `x`, which has the scheme's transform in it."""
+    layer, bias = rounded.layer, [rounded.bias] if rounded.bias else []
+    x, axis = x.cast(rounded.scale_dtype), _AXES[site.layers.index(layer) % len(_AXES)]
     if peak is None:
         peaks = x.op("Abs").reduce("ReduceMax", 1).op("Max", _SMALLEST_PEAK)
-        y = graph.copy(layer.node, through_8_bits(x / peaks, format_, 1.0), rounded.weight) * peaks
+        y = graph.copy(layer.node, through_8_bits(x / peaks, rounded.format, 1.0, axis), rounded.weight) * peaks
     elif layer.linear:
-        y = graph.copy(layer.node, through_8_bits(x, format_, peak), rounded.weight)
+        y = graph.copy(layer.node, through_8_bits(x, rounded.format, peak, axis), rounded.weight)
     else:
-        y, bias = graph.copy(layer.node, through_8_bits(x, format_, peak), rounded.weight, *bias), []
+        y, bias = graph.copy(layer.node, through_8_bits(x, rounded.format, peak, axis), rounded.weight, *bias), []
     # ONNX Runtime has no int8 Gemm with a float bias, so the bias is a node of its own.
     return sum(bias, y).cast(rounded.dtype)
 
 
-def through_8_bits(x: Value, format_: Format, peak: float) -> Value:
+def through_8_bits(x: Value, format_: Format, peak: float, axis: int = 1) -> Value:
     scale = x.graph.constant(scales_for(peak, format_, x.dtype), x.dtype)
     zero = x.graph.constant(0, format_.dtype)
-    return x.op("QuantizeLinear", scale, zero, dtype=format_.dtype).op("DequantizeLinear", scale, zero, dtype=x.dtype)
+    values = x.op("QuantizeLinear", scale, zero, axis=axis, dtype=format_.dtype)
+    return values.op("DequantizeLinear", scale, zero, dtype=x.dtype)

@@ -1,8 +1,8 @@
 """Writing a graph again with some of its nodes replaced."""
 
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
-import re
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -59,7 +59,7 @@ class Rewriter(GraphBuilder):
             if value not in self.rescalings and not isinstance(tensor, ir.ExternalTensor):
                 copy = self.constant(tensor.numpy(), dtype)
             elif self._share_weights:
-                copy = self._initializer(name, tensor, dtype)
+                copy = self._initializer(f"{name}/shared", tensor, dtype)
             else:
                 copy = self.weight(f"{name}/copy", tensor.shape.numpy(), lambda: self.read(value), dtype)
             self._copies[value] = copy
