@@ -5,7 +5,6 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from fewstep_calibration.quantize.formats import Floats
 from fewstep_calibration.quantize.network import Layer, Network, Site, operands, stored
 from fewstep_calibration.quantize.rewriter import Rescaling
 from fewstep_calibration.quantize.schemes import Scheme
@@ -32,7 +31,7 @@ class Folder:
             return True
         readers = {layer.node for layer in site.layers}
         edits = self._edits(site.input, readers, site.channels, scheme.centred) if site.linear else None
-        factor: Floats = np.ones_like(scheme.mean) if scheme.smoothing is None else 1 / scheme.smoothing
+        factor = np.ones_like(scheme.mean) if scheme.smoothing is None else 1 / scheme.smoothing
         for weight, start, shifts in edits or []:
             size, part = stored(weight).shape.numpy()[0], slice(start, start + site.channels)
             rescaling = self.rescalings.setdefault(weight, Rescaling(np.ones(size, "f"), np.zeros(size, "f")))

@@ -42,7 +42,8 @@ def measure_sensitivity(
 ) -> dict[str, float]:
     """Return the relative error of the guided prediction when each unit alone runs in 8 bits."""
     networks.keep(networks.units)
-    networks.inputs = trajectory = []
+    trajectory: list[Mapping[str, Tensor]] = []
+    networks.inputs = trajectory
     pipeline.render(pictures)
     networks.inputs = None
     moments = [trajectory[at] for at in sorted({int(moment * len(trajectory)) for moment in MOMENTS})]
