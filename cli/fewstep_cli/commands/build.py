@@ -3,6 +3,7 @@ from typing import Any
 
 import click
 
+from fewstep.manifest.engines import format_sizes
 from fewstep_cli import options
 from fewstep_cli.output import format_bytes, print_json, print_table
 
@@ -53,8 +54,7 @@ def command(bundle: Path, as_json: bool, **request: Any) -> None:
         ],
     )
     denoiser = report.engines["denoiser"]
-    sizes = ", ".join(f"{width}x{height}" for width, height in denoiser.sizes)
-    click.echo(f"{report.precision} engines for {report.target}: {sizes}, batch {denoiser.batch}.")
+    click.echo(f"{report.precision} engines for {report.target}: {format_sizes(denoiser.sizes)}, batch {denoiser.batch}.")
     if report.precision not in denoiser.kernels.products:
         click.echo(f"Warning: none of the denoiser's products runs in {report.precision}.", err=True)
     if report.precision != "fp32" and not denoiser.kernels.attention:

@@ -96,6 +96,8 @@ def _compile(
     # Polygraphy would print to standard output what the library's own log already has.
     with _on_device(toolchain.device), G_LOGGER.verbosity(G_LOGGER.CRITICAL + 1), warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # it gives even TensorRT-RTX a timing cache
+        if not library.is_rtx:
+            library.runtime()  # explains an old driver, which the builder would not
         try:
             builder, network = tools.create_network(strongly_typed=True)
             # The parser owns the weights, so it has to outlive the build. It looks for them beside the path given.

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from fewstep.backends import gpus
 from fewstep.backends.tensorrt.library import Library, open_library
 from fewstep.errors import BackendError, RequestError
-from fewstep.manifest.engines import LIBRARIES, Target
+from fewstep.manifest.engines import LIBRARIES, Target, parse_gpu
 
 _FIRST_CAPABILITY = {"bf16": 80, "fp8": gpus.FP8_CAPABILITY}
 
@@ -15,13 +15,6 @@ class Toolchain(NamedTuple):
     library: Library
     target: Target
     device: int | None  # a GPU of this machine that the engines run on
-
-
-def parse_gpu(gpu: str) -> int:
-    """Return the compute capability that a name such as "sm89" stands for."""
-    if not (match := re.fullmatch(r"(?:sm_?)?(\d{1,2})\.?(\d)", str(gpu).strip().lower())):
-        raise RequestError(f"gpu is {gpu!r}; it must be a compute capability, such as sm89 for an L4 or an RTX 4090.")
-    return int(match[1] + match[2])
 
 
 def choose_toolchain(gpu: str | None, precisions: set[str], device: int | None = None) -> Toolchain:
@@ -45,12 +38,9 @@ def choose_toolchain(gpu: str | None, precisions: set[str], device: int | None =
             continue
         try:
             library = open_library(name)
+            library.require_support(capability)
         except BackendError as error:
             reasons.append(str(error))
-            continue
-        if library.is_rtx and f"SM{capability}" not in (known := library.trt.ComputeCapability.__members__):
-            kinds = ", ".join(kind.lower() for kind in known if kind.startswith("SM"))
-            reasons.append(f"{library} builds only for {kinds}.")
             continue
         card = gpus.Gpu("", capability, 0) if device is None else found[device]
         return Toolchain(library, library.target(card), device)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Literal
 
+from fewstep.errors import RequestError
 from fewstep.manifest.graphs import File, Graph, Positive, Ranges, Record
 
 LibraryName = Literal["tensorrt", "tensorrt_rtx"]
@@ -50,6 +51,13 @@ class Engine(Record, frozen=True):
     kernels: Kernels
 
 
+def parse_gpu(gpu: str) -> int:
+    """Return the compute capability that a name such as "sm89" stands for."""
+    if not (match := re.fullmatch(r"(?:sm_?)?(\d{1,2})\.?(\d)", str(gpu).strip().lower())):
+        raise RequestError(f"gpu is {gpu!r}; it must be a compute capability, such as sm89 for an L4 or an RTX 4090.")
+    return int(match[1] + match[2])
+
+
 def engines_by_target(engines: Iterable[Engine], graphs: Mapping[str, Graph]) -> dict[Target, dict[str, Engine]]:
     """Return the engines that were built from these graphs, by target and graph name. Some may be missing."""
     found: dict[Target, dict[str, Engine]] = {}
@@ -65,3 +73,7 @@ def covered(engines: Collection[Engine]) -> tuple[list[Size], int]:
     each = [engine.sizes for engine in engines if engine.sizes]
     sizes = sorted({size for sizes in each for size in sizes if all(size in others for others in each)})
     return sizes, min((engine.batch for engine in engines if engine.batch), default=1)
+
+
+def format_sizes(sizes: Iterable[Size]) -> str:
+    return ", ".join(f"{width}x{height}" for width, height in sizes)

@@ -7,12 +7,13 @@ import pytest
 
 from fewstep.errors import BackendError, DeviceError
 
-driver = pytest.importorskip("cuda.bindings.driver")
+real = pytest.importorskip("cuda.bindings.driver")
 
 from fewstep.backends.cuda import ALIGNMENT, CudaBackend, Device  # noqa: E402
-from tests.doubles.cuda import DriverDouble  # noqa: E402
+from tests.doubles import machine  # noqa: E402
 
 MIB = 2**20
+driver = machine.driver
 
 
 class Tensors(CudaBackend):
@@ -20,18 +21,10 @@ class Tensors(CudaBackend):
         raise NotImplementedError
 
 
-@pytest.fixture
-def double(monkeypatch):
-    double = DriverDouble()
-    monkeypatch.setattr("fewstep.backends.cuda.device.driver", double)
-    yield double
-    double.require_all_released()
-
-
 @pytest.fixture(params=["double", pytest.param("real", marks=pytest.mark.gpu)])
 def backend(request):
     if request.param == "double":
-        request.getfixturevalue("double")
+        request.getfixturevalue("driver")
     backend = Tensors("cuda:0")
     yield backend
     backend.close()
@@ -133,10 +126,10 @@ def test_a_closed_device_refuses_work(backend):
         backend.download(tensor)
 
 
-def test_a_fault_is_a_device_error_and_closing_still_works(double):
+def test_a_fault_is_a_device_error_and_closing_still_works(driver):
     backend = Tensors("cuda:0")
     tensor = backend.upload(np.arange(3))
-    double.fault = driver.CUresult.CUDA_ERROR_ILLEGAL_ADDRESS
+    driver.fault = real.CUresult.CUDA_ERROR_ILLEGAL_ADDRESS
     with pytest.raises(DeviceError, match="CUDA_ERROR_ILLEGAL_ADDRESS"):
         backend.download(tensor)
     backend.close()
@@ -148,7 +141,7 @@ def test_memory_is_reused_and_trim_and_close_give_it_back():
 
     def taken(since=0):
         with watcher.current():
-            _, free, total = driver.cuMemGetInfo()
+            _, free, total = real.cuMemGetInfo()
         return (total - free) / MIB - since
 
     before = taken()
@@ -163,6 +156,7 @@ def test_memory_is_reused_and_trim_and_close_give_it_back():
             assert taken(before) < 64
             held = cuda.empty([512 * MIB], np.uint8)
             assert taken(before) >= held.nbytes / MIB
+            assert cuda.peak_memory() >= held.nbytes
         cuda.close()
         assert taken(before) < 64
     watcher.close()

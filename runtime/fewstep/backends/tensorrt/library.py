@@ -42,10 +42,22 @@ class Library:
             return Target(self.name, self.version, gpu.capability)
         return Target(self.name, self.version, gpu.capability, gpu.name, sysconfig.get_platform())
 
+    def require_support(self, capability: int) -> None:
+        """TensorRT-RTX knows only some kinds of GPU; TensorRT finds out for itself."""
+        if self.is_rtx and f"SM{capability}" not in (known := self.trt.ComputeCapability.__members__):
+            kinds = ", ".join(kind.lower() for kind in known if kind.startswith("SM"))
+            raise BackendError(f"{self} covers only {kinds}; sm{capability} needs the `tensorrt` extra.")
+
+    def runtime(self) -> Any:
+        try:
+            return self.trt.Runtime(self.logger)
+        except TypeError as error:  # how the bindings report a constructor that failed
+            raise BackendError(f"{self} cannot start: {self.take_errors()}. Update the NVIDIA driver.") from error
+
     def load_engine(self, path: Path) -> Any:
         """Load an engine onto the current device. It keeps its runtime alive, and does not need the file again."""
         with path.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as plan:
-            engine = self.trt.Runtime(self.logger).deserialize_cuda_engine(plan)
+            engine = self.runtime().deserialize_cuda_engine(plan)
         if engine is None:
             raise BackendError(
                 f"{self} cannot load {path}: {self.take_errors()}. If the GPU is out of memory, use low-memory mode; "

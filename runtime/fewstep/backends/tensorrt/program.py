@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 from fewstep.backends.cuda import Device, DeviceArray
 from fewstep.backends.tensorrt.library import Library
@@ -57,6 +58,14 @@ class EngineProgram:
         self._cuda, self._library, self._scratch = cuda, library, scratch
         self._graph, self._record, self._name = graph, record, path.stem
         self._shapes: OrderedDict[Hashable, _Shape] = OrderedDict()
+        # Shapes share the buffers of inputs whose own shape is fixed. Those may be large and rarely change, as a
+        # LoRA's weights do, so the array that each was last filled from is remembered.
+        self._fixed = {
+            name: cuda.empty(dims, spec.dtype)
+            for name, spec in graph.inputs.items()
+            if (dims := tuple(dim for dim in spec.shape if isinstance(dim, int))) == spec.shape
+        }
+        self._sources: WeakValueDictionary[str, DeviceArray] = WeakValueDictionary()
         self._engine = library.load_engine(path)
         trt = library.trt
         # A context does not keep its configuration alive, nor that its cache.
@@ -82,7 +91,10 @@ class EngineProgram:
                 shape.context.set_device_memory(*scratch)
                 shape.scratch = scratch
             for name in self._graph.inputs:
-                self._cuda.copy(inputs[name], shape.buffers[name])
+                if self._sources.get(name) is not inputs[name]:
+                    self._cuda.copy(inputs[name], shape.buffers[name])
+                    if name in self._fixed:
+                        self._sources[name] = inputs[name]
             self._launch(shape)
             return {name: self._cuda.clone(shape.buffers[name]) for name in self._graph.outputs}
 
@@ -101,6 +113,7 @@ class EngineProgram:
                     shape.context = None
                     shape.buffers.clear()
                 self._shapes.clear()
+                self._fixed.clear()
                 self._config = None
                 self._kernels = None
                 self._engine = None
@@ -159,7 +172,7 @@ class EngineProgram:
             dims = shape.context.get_tensor_shape(name)
             # Shapes that do not agree give a rank of -1, which `len` refuses to return.
             self._require(dims.__len__() >= 0 and min(dims, default=0) >= 0, f"find the shape of {name} in")
-            shape.buffers[name] = self._cuda.empty(tuple(dims), spec.dtype)
+            shape.buffers[name] = self._fixed.get(name) or self._cuda.empty(tuple(dims), spec.dtype)
             self._require(shape.context.set_tensor_address(name, shape.buffers[name].address), f"bind {name} of")
 
     def _profile_for(self, shapes: dict[str, tuple[int, ...]]) -> int:

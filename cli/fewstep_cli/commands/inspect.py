@@ -1,0 +1,65 @@
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import click
+import msgspec
+
+from fewstep.bundle import Bundle
+from fewstep.manifest.engines import format_sizes
+from fewstep.overview import Overview, Way, overview
+from fewstep_cli import options
+from fewstep_cli.output import format_bytes, print_json, print_table
+
+
+@click.command("inspect")
+@options.bundle_argument
+@options.json_option
+def command(bundle: Path, as_json: bool) -> None:
+    """Describe a bundle, and the GPU memory that it needs."""
+    found = overview(Bundle(bundle))
+    if as_json:
+        return print_json(found)
+    click.echo(f"{found.family}, exported by {found.exported_by}{', packed' if found.packed else ''}")
+    defaults = msgspec.structs.asdict(found.defaults)
+    click.echo("Defaults: " + ", ".join(f"{name} {value}" for name, value in defaults.items() if value is not None))
+    names = dict.fromkeys(name for sizes in found.graphs.values() for name in sizes)
+    _section(
+        ["graph", *found.graphs],
+        ([name, *(format_bytes(sizes.get(name, 0)) for sizes in found.graphs.values())] for name in names),
+    )
+    _section(
+        ["variant", "quantizes", "PSNR"],
+        (
+            [name, ", ".join(v.graphs), _decibels(v.psnr) + ("" if v.passed else ", under its budget")]
+            for name, v in found.variants.items()
+        ),
+    )
+    _section(["plan", "evaluations", "PSNR", "fitted on", "sizes"], _plans(found))
+    _section(["precision", "runs on", "GPU memory", "with --low-memory", "sizes"], map(_way, found.ways))
+    if any(way.target is None for way in found.ways):
+        click.echo("+ Weights only: these back ends allocate activations as they run.")
+
+
+def _section(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    if rows := list(rows):
+        click.echo()
+        print_table(header, rows)
+
+
+def _decibels(psnr: float | None) -> str:
+    return "not judged" if psnr is None else f"{psnr:.1f} dB"
+
+
+def _plans(found: Overview) -> Iterable[list[str]]:
+    for name, plan in found.plans.items():
+        sizes = format_sizes(size for fit in plan.fits for size in fit.sizes)
+        yield [name, f"{plan.evaluations} of {plan.reference_evaluations}", _decibels(plan.psnr), plan.precision, sizes]
+
+
+def _way(way: Way) -> list[str]:
+    memory = [format_bytes(count) + ("" if way.target else " +") for count in (way.memory, way.low_memory)]
+    if way.target is None:
+        return [way.precision, ", ".join(way.backends), *memory, "any"]
+    if way.missing:
+        return [way.precision, str(way.target), "-", "-", f"none: build {', '.join(way.missing)}"]
+    return [way.precision, str(way.target), *memory, f"{format_sizes(way.sizes)}, batch {way.batch}"]

@@ -1,0 +1,61 @@
+"""`fewstep pack`: the smallest bundle that serves one precision on one kind of GPU."""
+
+import os
+import shutil
+from pathlib import Path
+
+import msgspec
+
+from fewstep.bundle import Bundle, write_manifest
+from fewstep.errors import BundleError
+from fewstep.files import new_directory, require_disk_space
+from fewstep.manifest import files_in
+from fewstep.manifest.engines import Engine, engines_by_target, parse_gpu
+from fewstep.progress import progress_bar
+
+
+def pack(
+    bundle: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    precision: str | None = None,
+    gpu: str | None = None,
+    progress: bool = False,
+) -> Bundle:
+    """Write a new bundle that has engines, tokenizers and plans. Its manifest still describes the graphs."""
+    source = Bundle(bundle)
+    precision = precision or source.precisions[0]
+    variants = {name: variant for name, variant in source.manifest.variants.items() if name == precision}
+    engines = _engines(source, precision, gpu)
+    manifest = msgspec.structs.replace(source.manifest, variants=variants, engines=engines, packed=precision)
+    files = set(files_in([manifest.encoders, manifest.plans, engines]))
+    total = sum(file.size for file in files)
+    with new_directory(Path(out).expanduser()) as root, progress_bar("Packing", total, show=progress, unit="B") as bar:
+        require_disk_space(root, total)
+        for file in files:
+            original, copy = source.path(file), (root / file.path).resolve()
+            if not copy.is_relative_to(root):
+                raise BundleError(f"{file.path!r} is not a path within a bundle. Copy {source.root} again.")
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(original, copy)
+            bar.update(file.size)
+        write_manifest(root, manifest)
+    return Bundle(out)
+
+
+def _engines(bundle: Bundle, precision: str, gpu: str | None) -> tuple[Engine, ...]:
+    graphs = bundle.graphs(precision)
+    built = engines_by_target(bundle.manifest.engines, graphs)
+    complete = {target: engines for target, engines in built.items() if len(engines) == len(graphs)}
+    capabilities = sorted({target.capability for target in complete})
+    kinds = ", ".join(f"sm{capability}" for capability in capabilities)
+    wanted = capabilities if gpu is None else [parse_gpu(gpu)]
+    if len(wanted) > 1:
+        raise BundleError(f"{bundle.root} has {precision} engines for {kinds}. Name one with --gpu.")
+    if not set(wanted) & set(capabilities):
+        option = f" --gpu sm{wanted[0]}" if wanted else ""
+        raise BundleError(
+            f"{bundle.root} has a full set of {precision} engines for {kinds or 'no GPU'}. "
+            f"Run `fewstep build --precision {precision}{option}` first."
+        )
+    return tuple(e for target, engines in complete.items() if target.capability in wanted for e in engines.values())

@@ -1,0 +1,84 @@
+"""What a bundle holds, and the device memory that each way of running it needs, from its manifest alone."""
+
+from collections.abc import Mapping
+
+import msgspec
+
+from fewstep.bundle import Bundle
+from fewstep.manifest import Graph
+from fewstep.manifest.engines import Engine, Size, Target, covered, engines_by_target
+from fewstep.manifest.model import Defaults
+from fewstep.manifest.plans import FittedPlan
+
+
+class Way(msgspec.Struct, frozen=True):
+    """One precision, from its graphs or from one target's engines. Memory is in bytes."""
+
+    precision: str
+    backends: tuple[str, ...]
+    memory: int  # with every network loaded
+    low_memory: int  # with one at a time
+    target: Target | None = None  # None: graphs, whose memory leaves out activations
+    sizes: tuple[Size, ...] = ()
+    batch: int | None = None
+    missing: tuple[str, ...] = ()  # graphs that have no current engine
+
+
+class Quantized(msgspec.Struct, frozen=True):
+    graphs: tuple[str, ...]
+    psnr: float | None
+    passed: bool
+
+
+class Overview(msgspec.Struct, frozen=True):
+    family: str
+    exported_by: str
+    format_version: int
+    packed: bool
+    defaults: Defaults
+    graphs: dict[str, dict[str, int]]  # bytes, by precision and name
+    variants: dict[str, Quantized]
+    plans: dict[str, FittedPlan]
+    ways: list[Way]
+
+
+def overview(bundle: Bundle) -> Overview:
+    manifest, ways = bundle.manifest, []
+    graphs = {precision: bundle.graphs(precision) for precision in bundle.precisions}
+    sizes = {precision: {name: graph.size for name, graph in each.items()} for precision, each in graphs.items()}
+    for precision, each in graphs.items():
+        if not manifest.packed:
+            weights = sizes[precision].values()
+            ways.append(Way(precision, ("xla", "onnxruntime"), sum(weights), max(weights)))
+        # Engines that it only shares with another precision are no sign that this one was built.
+        built = engines_by_target(manifest.engines, each)
+        ways += [_on_engines(precision, each, t, engines) for t, engines in built.items() if "denoiser" in engines]
+    variants = {
+        name: Quantized(tuple(variant.graphs), variant.score.psnr if variant.score else None, variant.passed)
+        for name, variant in manifest.variants.items()
+    }
+    return Overview(
+        family=manifest.family,
+        exported_by=manifest.exported_by,
+        format_version=manifest.format_version,
+        packed=bool(manifest.packed),
+        defaults=manifest.defaults,
+        graphs=sizes,
+        variants=variants,
+        plans=manifest.plans,
+        ways=ways,
+    )
+
+
+def _on_engines(precision: str, graphs: Mapping[str, Graph], target: Target, engines: Mapping[str, Engine]) -> Way:
+    sizes, batch = covered(engines.values())
+    return Way(
+        precision,
+        ("tensorrt",),
+        memory=sum(engine.file.size for engine in engines.values()) + max(e.scratch for e in engines.values()),
+        low_memory=max(engine.file.size + engine.scratch for engine in engines.values()),
+        target=target,
+        sizes=tuple(sizes),
+        batch=batch,
+        missing=tuple(name for name in graphs if name not in engines),
+    )

@@ -1,0 +1,274 @@
+"""The tensorrt back end through the whole pipeline: on test doubles of TensorRT and CUDA, and on a GPU."""
+
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+pytest.importorskip("polygraphy")
+
+import fewstep
+from fewstep.backends import gpus, open_backend
+from fewstep.backends.tensorrt import library, program
+from fewstep.bundle import Bundle
+from fewstep.errors import BackendError, BundleError, DeviceError, RequestError
+from fewstep.metrics import psnr
+from fewstep_export.engines.build import build
+from tests.doubles import machine
+
+driver, trt = machine.driver, machine.trt
+both_libraries = pytest.mark.parametrize("trt", ["tensorrt", "tensorrt_rtx"], indirect=True)
+
+SIZES = [(32, 32), (48, 32)]
+QUICK = {"width": 32, "height": 32, "num_inference_steps": 3, "max_sequence_length": 8, "seed": 5}
+REQUESTS = [
+    ("a fox", QUICK),
+    (["a fox", "snow", "a cat"], QUICK | {"width": 48, "sampler": "dpmpp_2m", "negative_prompt": "blur"}),
+    ("snow", QUICK | {"guidance_scale": 1, "sampler": "lcm", "max_sequence_length": 20, "clip_skip": 1}),
+    ("a fox", QUICK),
+]
+
+
+@pytest.fixture
+def built(trt, bundle_copy):
+    build(bundle_copy, sizes=SIZES, batch=2, check=False)
+    return bundle_copy
+
+
+@pytest.fixture(scope="module")
+def expected(models):
+    with fewstep.load(models.bundle("tiny"), backend="onnxruntime", device="cpu") as pipeline:
+        return [pipeline.generate(prompt, **options).images for prompt, options in REQUESTS]
+
+
+@pytest.fixture
+def backend(built):
+    with closing(open_backend("tensorrt", "cuda", Bundle(built), "fp32")) as opened:
+        yield opened
+
+
+def worst_psnr(results, expected):
+    pairs = zip(results, expected, strict=True)
+    return min(psnr(*pair) for result, images in pairs for pair in zip(result.images, images, strict=True))
+
+
+def add_up(backend, step, terms, value=1.0, side=4):
+    """Queue the step graph on ones, and return its output with the value that it should have."""
+    stacked, weights = np.full((terms, 16, side, side), value, np.float32), np.ones((terms, 1), np.float32)
+    return step.run({"stacked": backend.upload(stacked), "weights": backend.upload(weights)})["latents"], terms * value
+
+
+def all_right(backend, sums):
+    return all((backend.download(tensor) == total).all() for tensor, total in sums)
+
+
+@both_libraries
+@pytest.mark.parametrize("low_memory", [False, True])
+def test_pictures_equal_onnxruntimes(built, expected, low_memory):
+    with fewstep.load(built, low_memory=low_memory) as pipeline:
+        assert pipeline.networks.backend.name == "tensorrt"
+        assert worst_psnr([pipeline.generate(prompt, **options) for prompt, options in REQUESTS], expected) >= 70
+
+
+def test_concurrent_requests_of_mixed_sizes_equal_serial_ones(built, expected):
+    with fewstep.load(built, backend="tensorrt") as pipeline, ThreadPoolExecutor(4) as threads:
+        results = list(threads.map(lambda request: pipeline.generate(request[0], **request[1]), REQUESTS * 2))
+    assert worst_psnr(results, expected * 2) >= 70
+
+
+def test_a_warm_request_is_all_cuda_graphs_and_its_steps_stay_on_the_device(built, trt, driver):
+    def transfers(steps):
+        for _ in range(3):
+            before, driver.calls = trt.enqueues, []
+            pipeline.generate("a fox", **QUICK | {"num_inference_steps": steps})
+        assert trt.enqueues == before
+        assert driver.calls.count("cuGraphLaunch") >= 2 * steps
+        return [call for call in driver.calls if "HtoD" in call or "DtoH" in call or "Synchronize" in call]
+
+    with fewstep.load(built, backend="tensorrt") as pipeline:
+        assert transfers(2) == transfers(6)
+
+
+def test_shapes_are_bounded_and_outputs_belong_to_the_caller(built, backend, trt, driver):
+    step = backend.load(Bundle(built).graphs()["step"])
+    random, sums = np.random.default_rng(0), []
+    for value in range(150):
+        sums.append(add_up(backend, step, int(random.integers(1, 2 * program.MAX_SHAPES)), value))
+        assert sum(isinstance(handle, list) for handle in driver.handles.values()) <= program.MAX_SHAPES
+    step.close()
+    assert trt.contexts_made == program.MAX_SHAPES
+    assert "cuGraphLaunch" in driver.calls
+    assert all_right(backend, sums)
+
+
+def test_engines_share_one_scratch_that_follows_the_largest(built, backend, driver):
+    bundle = Bundle(built)
+    graphs = bundle.graphs()
+    scratch = {
+        name: e.scratch for name, g in graphs.items() for e in bundle.manifest.engines if e.graph_digest == g.digest
+    }
+    step = backend.load(graphs["step"])
+    sums = [add_up(backend, step, 2, value) for value in range(3)]
+    before = driver.used
+    others = [backend.load(graphs[name]) for name in ("decoder", "denoiser")]
+    assert driver.used - before <= max(scratch["decoder"], scratch["denoiser"]) - scratch["step"]
+    sums += [add_up(backend, step, 2, value) for value in range(3)]  # its CUDA graph has the old address
+    for other in others:
+        other.close()
+    assert driver.used < min(scratch["decoder"], scratch["denoiser"])
+    assert backend.peak_memory() > scratch["denoiser"]
+    assert all_right(backend, [*sums, add_up(backend, step, 2)])
+
+
+def test_memory_stays_flat(built, driver):
+    used = []
+    with fewstep.load(built, backend="tensorrt") as pipeline:
+        for _ in range(4):
+            for prompt, options in REQUESTS[1:3]:
+                pipeline.generate(prompt, **options)
+            used.append(driver.used)
+    assert used[1] == used[2] == used[3]
+
+
+def test_an_engine_that_cannot_be_captured_still_runs(built, backend, trt, driver):
+    trt.capturable = False
+    step = backend.load(Bundle(built).graphs()["step"])
+    assert all_right(backend, [add_up(backend, step, 3, value) for value in range(4)])
+    assert driver.calls.count("cuStreamBeginCapture") == 1
+
+
+@pytest.mark.parametrize("trt", ["tensorrt_rtx"], indirect=True)
+def test_tensorrt_rtx_compiles_a_shape_once_across_loads(built, trt):
+    counts = []
+    for _ in range(2):
+        with fewstep.load(built, backend="tensorrt") as pipeline:
+            pipeline.generate("a fox", **QUICK)
+        counts.append(trt.compilations)
+    assert 0 < counts[0] == counts[1]
+
+
+def test_a_size_without_a_profile_is_refused_before_any_work(built, driver):
+    with fewstep.load(built, backend="tensorrt") as pipeline:
+        driver.calls.clear()
+        with pytest.raises(RequestError, match=r"32x32, 48x32, not 32x48.*fewstep build"):
+            pipeline.generate("a fox", **QUICK | {"height": 48})
+        assert not driver.calls
+
+
+def test_bad_shapes_fail_alone(built, backend):
+    step = backend.load(Bundle(built).graphs()["step"])
+    with pytest.raises(RequestError, match="latent_height 6"):
+        add_up(backend, step, 2, side=6)
+    ones = np.ones((3, 16, 4, 4), np.float32)
+    with pytest.raises(BackendError, match="do not agree"):
+        step.run({"stacked": backend.upload(ones), "weights": backend.upload(ones[:2, :1, 0, 0])})
+    assert all_right(backend, [add_up(backend, step, 2)])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"name": "NVIDIA H100", "capability": 90}, r"for sm89 \(NVIDIA L4.*this is sm90 \(NVIDIA H100"),
+        ({"name": "NVIDIA L40S"}, r"for sm89 \(NVIDIA L4,.*this is sm89 \(NVIDIA L40S"),
+        ({}, r"TensorRT 11\.4\.0, and this is .* TensorRT 11\.5\.0"),
+    ],
+)
+def test_another_gpu_or_version_is_explained_before_loading(built, trt, driver, monkeypatch, change, message):
+    monkeypatch.setattr(gpus, "find_gpus", lambda: (machine.L4._replace(**change),))
+    if not change:
+        trt.__version__ = "11.5.0"
+    with pytest.raises(BackendError, match=f"{message}.*fewstep build"):
+        fewstep.load(built, backend="tensorrt")
+    assert not driver.calls
+
+
+def test_each_gpu_gets_its_own_engines(built, monkeypatch):
+    monkeypatch.setattr(gpus, "find_gpus", lambda: (machine.L4, gpus.Gpu("NVIDIA H100", 90, 80 * 10**9)))
+    build(built, gpu="sm90", sizes=[(16, 16)], check=False)
+    for device, built_for in [("cuda:0", "32x32, 48x32"), ("cuda:1", "16x16")]:
+        with (
+            fewstep.load(built, backend="tensorrt", device=device, low_memory=True) as pipeline,
+            pytest.raises(RequestError, match=f"are for {built_for}, not"),
+        ):
+            pipeline.prepare("a fox")
+
+
+def test_missing_and_altered_engines_are_named(trt, bundle_copy):
+    with pytest.raises(BackendError, match=r"no TensorRT engines.*fewstep build"):
+        fewstep.load(bundle_copy, backend="tensorrt")
+    path = bundle_copy / build(bundle_copy, check=False).engines["denoiser"].file.path
+    path.write_bytes(path.read_bytes()[::-1])
+    with pytest.raises(BundleError, match=r"denoiser\.engine does not match its checksum"):
+        fewstep.load(bundle_copy, backend="tensorrt")
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        "deserialize_cuda_engine",
+        "create_execution_context",
+        "set_optimization_profile_async",
+        "set_input_shape",
+        "set_tensor_address",
+        "execute_async_v3",
+    ],
+)
+def test_every_failure_gives_tensorrts_reason_and_leaves_the_pipeline_usable(built, trt, expected, method):
+    prompt, options = REQUESTS[1]
+    with fewstep.load(built, backend="tensorrt", low_memory=True) as pipeline:
+        trt.failing.add(method)
+        with pytest.raises(BackendError, match=f"{method} was told to fail") as raised:
+            pipeline.generate(prompt, **options)
+        assert not isinstance(raised.value, DeviceError)
+        trt.failing.clear()
+        assert worst_psnr([pipeline.generate(prompt, **options)], expected[1:2]) >= 70
+
+
+def test_too_little_memory_shows_at_load(built, driver):
+    driver.capacity = max(engine.scratch for engine in Bundle(built).manifest.engines) - 1
+    with pytest.raises(BackendError, match="out of memory"):
+        fewstep.load(built, backend="tensorrt")
+
+
+def test_a_fatal_error_is_a_device_error(built, driver):
+    with fewstep.load(built, backend="tensorrt") as pipeline:
+        pipeline.generate("a fox", **QUICK)
+        driver.fault = driver.CUresult.CUDA_ERROR_ILLEGAL_ADDRESS
+        with pytest.raises(DeviceError, match="ILLEGAL_ADDRESS"):
+            pipeline.generate("a fox", **QUICK)
+
+
+def test_an_old_tensorrt_is_refused(monkeypatch):
+    monkeypatch.setattr("importlib.import_module", lambda _: SimpleNamespace(__version__="10.9.0.34", ILogger=object))
+    with pytest.raises(BackendError, match=r"10\.9\.0\.34 is older than 10\.14"):
+        library.open_library.__wrapped__("tensorrt")
+
+
+def test_the_double_has_only_what_the_real_bindings_have():
+    real = pytest.importorskip("tensorrt_rtx")
+    from tests.doubles import tensorrt
+
+    classes = {name: getattr(tensorrt, name) for name in ("Runtime", "ICudaEngine", "IExecutionContext")}
+    for name, double in (classes | {"IRuntimeConfig": tensorrt.RtxRuntimeConfig}).items():
+        assert {member for member in dir(double) if member[0] != "_"} <= set(dir(getattr(real, name)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("precision", "floor"), [("fp32", 60), ("fp16", 40)])
+def test_real_engines_on_a_gpu(models, tmp_path, expected, precision, floor):
+    bundle = shutil.copytree(models.bundle("tiny", precision), tmp_path / "bundle")
+    try:
+        report = build(bundle, sizes=SIZES, batch=2)
+    except BackendError as error:
+        if "Cannot build for" not in str(error):
+            raise
+        pytest.skip(str(error))
+    assert report.errors.keys() == report.engines.keys()
+    assert precision in report.engines["denoiser"].kernels.products
+    for low_memory in (False, True):
+        with fewstep.load(bundle, backend="tensorrt", low_memory=low_memory) as pipeline:
+            results = [pipeline.generate(prompt, **options) for prompt, options in REQUESTS * 2]
+        assert worst_psnr(results, expected * 2) >= floor
