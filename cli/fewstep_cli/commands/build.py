@@ -54,7 +54,9 @@ def command(bundle: Path, as_json: bool, **request: Any) -> None:
         ],
     )
     denoiser = report.engines["denoiser"]
-    click.echo(f"{report.precision} engines for {report.target}: {format_sizes(denoiser.sizes)}, batch {denoiser.batch}.")
+    click.echo(
+        f"{report.precision} engines for {report.target}: {format_sizes(denoiser.sizes)}, batch {denoiser.batch}."
+    )
     if report.precision not in denoiser.kernels.products:
         click.echo(f"Warning: none of the denoiser's products runs in {report.precision}.", err=True)
     if report.precision != "fp32" and not denoiser.kernels.attention:

@@ -8,9 +8,10 @@ from typing import NamedTuple
 from fewstep.manifest.engines import Kernels
 
 _LAYER = re.compile(r"Name: (?P<name>.*?), LayerType: (?P<kind>\w+), Inputs: (?P<inputs>.*?), (?:Constants|Outputs): ")
-_TYPE = re.compile(r"Datatype: [^,}]*?\b(Half|FP16|BFloat16|BF16|Float|FP32|Int8|FP8)", re.IGNORECASE)
 _REGION = re.compile(r"^Name: .*?(_myl\d+_)\d+, LayerType")
-_PRECISIONS = {"half": "fp16", "bfloat16": "bf16", "float": "fp32"}
+_DATATYPE = r"Datatype: [^,}]*?\b"
+# Narrowest first, with the spellings of TensorRT's compiler and of its other layers.
+_TYPES = {"fp8": "FP8", "int8": "(Int8|INT8)", "fp16": "(Half|FP16)", "bf16": "(BFloat16|BF16)", "fp32": "(Float|FP32)"}
 _NOT_KERNELS = {"signal", "wait", "shape_call", "reshape", "noop", "constant"}
 _PRODUCTS = re.compile(r"gemm|fusion|correlation|conv", re.IGNORECASE)
 
@@ -18,7 +19,7 @@ _PRODUCTS = re.compile(r"gemm|fusion|correlation|conv", re.IGNORECASE)
 class Kernel(NamedTuple):
     name: str
     kind: str
-    precision: str  # of its first input that holds real numbers, or of an 8-bit one if it has any
+    precision: str  # of its narrowest input; the others feed work that was fused after a product
 
     @property
     def is_attention(self) -> bool:
@@ -34,8 +35,8 @@ def list_kernels(lines: Iterable[str]) -> Iterator[Kernel]:
     """Yield the kernels in a verbose build log, or in the engine inspector's one-line format."""
     for line in lines:
         if (layer := _LAYER.search(line)) and layer["kind"].lower() not in _NOT_KERNELS:
-            types = [_PRECISIONS.get(name.lower(), name.lower()) for name in _TYPE.findall(layer["inputs"])]
-            precision = min(types, key=lambda name: name not in ("int8", "fp8"), default="other")
+            types = (name for name, words in _TYPES.items() if re.search(_DATATYPE + words, layer["inputs"]))
+            precision = next(types, "other")
             yield Kernel(layer["name"], layer["kind"], precision)
 
 

@@ -1,11 +1,10 @@
 """Which GPU to build for, and with which TensorRT."""
 
-import re
 from typing import NamedTuple
 
 from fewstep.backends import gpus
 from fewstep.backends.tensorrt.library import Library, open_library
-from fewstep.errors import BackendError, RequestError
+from fewstep.errors import BackendError
 from fewstep.manifest.engines import LIBRARIES, Target, parse_gpu
 
 _FIRST_CAPABILITY = {"bf16": 80, "fp8": gpus.FP8_CAPABILITY}

@@ -162,10 +162,9 @@ class EngineProgram:
     def _bind(self, shape: _Shape, profile: int, shapes: dict[str, tuple[int, ...]]) -> None:
         shape.buffers, shape.scratch = {}, None
         if shape.context.active_optimization_profile != profile:
-            try:
+            with suppress(RuntimeError):  # the one call that raises; its reason is in the log, like the others'
                 shape.context.set_optimization_profile_async(profile, self._cuda.stream)
-            except RuntimeError:  # the one call that raises
-                self._require(False, "choose a profile of")
+            self._require(shape.context.active_optimization_profile == profile, "choose a profile of")
         for name, dims in shapes.items():
             self._require(shape.context.set_input_shape(name, dims), f"set the shape of {name} in")
         for name, spec in (self._graph.inputs | self._graph.outputs).items():

@@ -1,0 +1,160 @@
+"""Real engines for sm89, built by TensorRT-RTX with no GPU. They cannot be run here, but their kernels can be read."""
+
+import errno
+import io
+import json
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from types import SimpleNamespace
+
+import msgspec
+import pytest
+from click.testing import CliRunner
+
+pytest.importorskip("tensorrt_rtx")
+
+from fewstep.backends import gpus
+from fewstep.backends.tensorrt.library import open_library
+from fewstep.bundle import Bundle, describe_file
+from fewstep.caches import read_cache, write_cache
+from fewstep.errors import BackendError
+from fewstep.manifest.engines import Target
+from fewstep_cli.main import main
+from fewstep_export.engines import compiler
+from fewstep_export.engines.build import build
+from fewstep_export.engines.kernels import count_kernels
+from fewstep_export.engines.profiles import shapes_for
+from fewstep_export.engines.targets import choose_toolchain
+
+
+@pytest.fixture(autouse=True)
+def no_gpu(monkeypatch):
+    monkeypatch.setattr(gpus, "find_gpus", tuple)
+
+
+@pytest.fixture(scope="module")
+def built(models, tmp_path_factory):
+    """The command's report on the tiny fp16 bundle, which has moved to a folder with an awkward name."""
+    root = shutil.copytree(models.bundle("tiny", "fp16"), tmp_path_factory.mktemp("engines") / "моя модель 1")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(gpus, "find_gpus", tuple)
+        result = CliRunner().invoke(main, ["build", str(root), "--gpu", "sm89", "--json"], catch_exceptions=False)
+    return root, json.loads(result.stdout)
+
+
+def compile_one(bundle, name, path, sizes=((32, 32),), graph=None):
+    graph = graph or bundle.graphs()[name]
+    profiles = shapes_for(bundle.manifest, name, graph, sizes, 2).profiles
+    return compiler.compile_graph(choose_toolchain("sm89", set()), bundle, graph, profiles, path)
+
+
+def test_every_attention_is_one_fp16_kernel(built):
+    root, report = built
+    onnx = pytest.importorskip("onnx")
+    for name, graph in Bundle(root).graphs().items():
+        nodes = onnx.load(root / graph.model.path, load_external_data=False).graph.node
+        count, kernels = sum(node.op_type == "Attention" for node in nodes), report["engines"][name]["kernels"]
+        assert kernels["attention"].get("fp16", 0) >= count
+        assert count or name not in ("denoiser", "clip_l", "t5")
+        assert kernels["products"].keys() == ({"fp16"} if graph.weights else set())
+
+
+def test_engines_are_recorded_and_then_reused(built):
+    root, report = built
+    bundle = Bundle(root)
+    assert report["seconds"].keys() == bundle.graphs().keys()
+    assert all(bundle.path(engine.file).stat().st_size > 10_000 for engine in bundle.manifest.engines)
+    assert report["engines"]["denoiser"]["scratch"] > 0
+    table = CliRunner().invoke(main, ["build", str(root), "--gpu", "8.9"], catch_exceptions=False)
+    assert table.stdout.count("reused") == len(bundle.graphs())
+    assert "not compared with their graphs" in table.stdout
+    assert not table.stderr
+    assert Bundle(root).manifest == bundle.manifest
+
+
+@pytest.mark.parametrize(("precision", "attention"), [("fp32", {}), ("bf16", {"bf16": 2})])
+def test_the_report_shows_other_precisions(models, tmp_path, precision, attention):
+    kernels = count_kernels(compile_one(Bundle(models.bundle("tiny", precision)), "t5", tmp_path / "engine"))
+    assert kernels.products.keys() == {precision}
+    assert not attention or kernels.attention == attention
+
+
+def test_a_denoiser_without_t5_is_fused_too(models, built, tmp_path):
+    log = compile_one(Bundle(models.bundle("tiny", "fp16", t5=False)), "denoiser", tmp_path / "engine")
+    assert count_kernels(log).attention == built[1]["engines"]["denoiser"]["kernels"]["attention"]
+
+
+def test_only_the_first_profiles_kernels_are_counted(models, tmp_path):
+    bundle = Bundle(models.bundle("tiny"))
+    one, two = (compile_one(bundle, "step", tmp_path / "e", sizes) for sizes in ([(32, 32)], [(32, 32), (48, 32)]))
+    assert count_kernels(one) == count_kernels(two)
+    assert count_kernels(one).total > 0
+
+
+def test_weights_may_lie_in_another_folder(bundle_copy, tmp_path):
+    bundle = Bundle(bundle_copy)
+    graph = bundle.graphs()["conditioning"]
+    moved = (bundle_copy / graph.model.path).rename(bundle_copy / "elsewhere.onnx")
+    graph = msgspec.structs.replace(graph, model=describe_file(bundle.root, moved))
+    assert count_kernels(compile_one(bundle, "conditioning", tmp_path / "engine", graph=graph)).products
+
+
+def test_a_graph_that_tensorrt_refuses_gives_its_reason(bundle_copy, tmp_path, capfd):
+    bundle = Bundle(bundle_copy)
+    graph = bundle.graphs()["step"]
+    path = bundle.root / graph.model.path
+    path.write_bytes(path.read_bytes().replace(b"ReduceSum", b"ReduceXyz"))
+    graph = msgspec.structs.replace(graph, model=describe_file(bundle.root, path))
+    with pytest.raises(BackendError, match=r"cannot build .*step\.onnx for sm89: .*(ReduceXyz|[Pp]lugin)"):
+        compile_one(bundle, "step", tmp_path / "engine", graph=graph)
+    assert not capfd.readouterr().out
+
+
+def test_a_full_disk_is_reported_as_such(models):
+    class Full(io.BytesIO):
+        def write(self, data):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    with pytest.raises(OSError, match="No space left"):
+        compile_one(Bundle(models.bundle("tiny")), "step", SimpleNamespace(open=lambda mode: Full()))
+
+
+@pytest.mark.parametrize(
+    ("gpu", "message"), [(None, "--gpu sm89"), ("sm90", "has such a GPU.*covers only .*sm89.*`tensorrt` extra")]
+)
+def test_a_gpu_that_cannot_be_built_for_is_refused(models, gpu, message):
+    with pytest.raises(BackendError, match=message):
+        build(models.bundle("tiny"), gpu=gpu)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_damaged_timing_cache_is_replaced(tmp_path, monkeypatch):
+    """On TensorRT-RTX's bindings, which keep the calls that only TensorRT needs."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    library, target = open_library("tensorrt_rtx"), Target("tensorrt", "11.4", 89, "NVIDIA L4", "linux-x86_64")
+    toolchain, name = SimpleNamespace(library=SimpleNamespace(is_rtx=False), target=target), f"tensorrt/{target.key}"
+    write_cache(f"{name}.timings", b"junk")
+    builder = library.trt.Builder(library.logger)
+    with compiler._timing_cache(toolchain, builder.create_builder_config()):
+        pass
+    assert read_cache(f"{name}.timings") != b"junk"
+
+
+def test_ctrl_c_stops_a_build_and_keeps_the_finished_engines(models, tmp_path):
+    root = shutil.copytree(models.bundle("tiny", "fp16"), tmp_path / "bundle")
+    code = (
+        "import signal; signal.signal(signal.SIGINT, signal.default_int_handler);"
+        "from fewstep_cli.main import main; main()"
+    )
+    with subprocess.Popen([sys.executable, "-c", code, "build", root, "--gpu", "sm89"], stderr=subprocess.PIPE) as run:
+        while run.poll() is None and not (Bundle(root).manifest.engines and len(list(root.glob("*/*/*.engine"))) > 1):
+            time.sleep(0.02)
+        run.send_signal(signal.SIGINT)
+        assert b"Traceback" not in run.communicate()[1]
+    engines = Bundle(root).manifest.engines
+    assert run.returncode == 1
+    assert 0 < len(engines) < len(Bundle(root).graphs())
+    assert len(list(root.glob("*/*/*.engine"))) == len(engines)

@@ -1,0 +1,128 @@
+"""ONNX Runtime on CUDA. Its GPU build is replaced by a test double that runs the CPU build on the CUDA double."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import onnxruntime as ort
+import pytest
+
+pytest.importorskip("cuda.bindings")
+
+import fewstep
+from fewstep.backends import onnxruntime_cuda
+from fewstep.errors import BackendError, DeviceError
+from fewstep.metrics import psnr
+from tests.doubles import machine
+
+driver = machine.driver
+
+OPTIONS = {"width": 48, "height": 32, "num_inference_steps": 3, "max_sequence_length": 8, "seed": 5}
+PROMPTS = ["a fox", "snow"]
+CpuSession = ort.InferenceSession
+
+
+class BindingDouble:
+    def __init__(self, driver):
+        self.driver, self.inputs, self.outputs = driver, {}, {}
+
+    def bind_input(self, name, device_type, device_id, element_type, shape, buffer_ptr):
+        assert (device_type, device_id, buffer_ptr % 256) == ("cuda", 0, 0)
+        size = int(np.prod(shape)) * np.dtype(element_type).itemsize
+        # Read at once, off the stream, as an input of a node on the CPU is.
+        self.inputs[name] = self.driver.view(buffer_ptr, size).view(element_type).reshape(shape).copy()
+
+    def bind_output(self, name, device_type, device_id):
+        assert (device_type, device_id) == ("cuda", 0)
+        self.outputs[name] = None
+
+    def get_outputs(self):
+        return [SimpleNamespace(data_ptr=lambda a=a: a[0], shape=lambda a=a: list(a[1])) for a in self.outputs.values()]
+
+    def __del__(self):
+        for output in filter(None, self.outputs.values()):
+            del self.driver.memory[output[0]]
+
+
+class SessionDouble:
+    providers = (onnxruntime_cuda.PROVIDER, "CPUExecutionProvider")
+
+    def __init__(self, driver, path, options, providers, enable_fallback):
+        [(name, settings)] = providers
+        assert (name, enable_fallback) == (onnxruntime_cuda.PROVIDER, False)
+        assert driver.handles[int(settings["user_compute_stream"])] == "stream"
+        self.driver, self.session = driver, CpuSession(path, options)
+
+    def get_providers(self):
+        return list(self.providers)
+
+    def io_binding(self):
+        return BindingDouble(self.driver)
+
+    def run_with_iobinding(self, binding):
+        for name, array in zip(binding.outputs, self.session.run(list(binding.outputs), binding.inputs), strict=True):
+            address = max(self.driver.memory) + 2**28
+            self.driver.memory[address] = array.reshape(-1).view(np.uint8)
+            binding.outputs[name] = address, array.shape
+
+
+@pytest.fixture
+def load(models, driver, monkeypatch):
+    monkeypatch.setattr(ort, "get_available_providers", lambda: list(SessionDouble.providers))
+    monkeypatch.setattr(ort, "preload_dlls", lambda: None)
+    monkeypatch.setattr(ort, "InferenceSession", lambda *args, **named: SessionDouble(driver, *args, **named))
+    monkeypatch.setattr(onnxruntime_cuda, "load_nvidia_dynamic_lib", lambda name: None)
+    return lambda **options: fewstep.load(models.bundle("tiny"), backend="onnxruntime", **options)
+
+
+@pytest.fixture(scope="module")
+def expected(models):
+    with fewstep.load(models.bundle("tiny"), backend="onnxruntime", device="cpu") as pipeline:
+        return pipeline.generate(PROMPTS, **OPTIONS).images
+
+
+@pytest.mark.parametrize("low_memory", [False, True])
+def test_pictures_equal_the_cpus(expected, load, low_memory):
+    with load(low_memory=low_memory) as pipeline:
+        assert pipeline.networks.backend.device == "cuda:0"
+        assert psnr(np.array(pipeline.generate(PROMPTS, **OPTIONS).images), np.array(expected)) >= 70
+
+
+def test_missing_libraries_are_named(load, monkeypatch, capsys):
+    def no_cudnn(name):
+        raise RuntimeError(name)
+
+    monkeypatch.setattr(ort, "preload_dlls", lambda: print("Failed to load libcublasLt.so.13: no such file"))
+    monkeypatch.setattr(onnxruntime_cuda, "load_nvidia_dynamic_lib", no_cudnn)
+    with pytest.raises(BackendError, match=r"cannot load libcublasLt\.so\.13, cuDNN.*`cuda` extra"):
+        load()
+    assert not capsys.readouterr().out
+
+
+def test_it_never_runs_on_the_cpu_instead(load, monkeypatch):
+    monkeypatch.setattr(SessionDouble, "get_providers", lambda _: ["CPUExecutionProvider"])
+    with pytest.raises(BackendError, match="could not start its CUDA provider"):
+        load()
+    monkeypatch.setattr(ort, "get_available_providers", lambda: ["CPUExecutionProvider"])
+    with pytest.raises(BackendError, match="built for the CPU alone"):
+        load()
+
+
+@pytest.mark.parametrize("fatal", [False, True])
+def test_only_a_failed_gpu_is_a_device_error(load, driver, monkeypatch, fatal):
+    def fail(session, binding):
+        driver.fault = driver.CUresult.CUDA_ERROR_LAUNCH_FAILED if fatal else None
+        raise RuntimeError("Failed to allocate memory.")
+
+    monkeypatch.setattr(SessionDouble, "run_with_iobinding", fail)
+    with load() as pipeline, pytest.raises(BackendError, match="LAUNCH_FAILED" if fatal else "allocate") as raised:
+        pipeline.generate(PROMPTS, **OPTIONS)
+    assert isinstance(raised.value, DeviceError) == fatal
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("precision", "floor"), [("fp32", 60), ("fp16", 40)])
+def test_on_a_gpu(models, expected, precision, floor):
+    if onnxruntime_cuda.PROVIDER not in ort.get_available_providers():
+        pytest.skip("onnxruntime-gpu is not installed")
+    with fewstep.load(models.bundle("tiny", precision), backend="onnxruntime", device="cuda") as pipeline:
+        assert psnr(np.array(pipeline.generate(PROMPTS, **OPTIONS).images), np.array(expected)) >= floor
