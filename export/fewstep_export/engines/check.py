@@ -38,7 +38,7 @@ class _Call(NamedTuple):
 
 
 class _Recorded(Networks):
-    """Keeps the last call of each graph."""
+    """Keeps the last call of each graph that had finite inputs."""
 
     def __init__(self, backend: Backend, graphs: Mapping[str, Graph]) -> None:
         super().__init__(backend, graphs, low_memory=True)
@@ -47,7 +47,9 @@ class _Recorded(Networks):
     def run(self, name: str, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         super().run(name, inputs)
         outputs = super().run(name, inputs)  # a shape's second run goes through its CUDA graph
-        self.calls[name] = _Call(_download(self.backend, inputs), _download(self.backend, outputs))
+        given = _download(self.backend, inputs)
+        if all(map(_is_finite, given.values())):
+            self.calls[name] = _Call(given, _download(self.backend, outputs))
         return outputs
 
 
@@ -64,7 +66,7 @@ def compare_engines(bundle: Bundle, precision: str, toolchain: Toolchain, *, pro
                 inputs = {key: reference.upload(array) for key, array in call.inputs.items()}
                 expected = _download(reference, program.run(inputs))
             # Where the graph's own result is not finite, the fault lies with its inputs or the model.
-            comparable = [key for key, array in expected.items() if np.isfinite(array.astype(np.float32)).all()]
+            comparable = [key for key, array in expected.items() if _is_finite(array)]
             errors[name] = float(np.max([0, *(relative_error(call.outputs[key], expected[key]) for key in comparable)]))
             bar.update()
     return errors
@@ -92,6 +94,10 @@ def _noise_inputs(graph: Graph, profile: Ranges) -> Arrays:
         noise = random.random([profile[dim][0] if isinstance(dim, str) else dim for dim in spec.shape])
         arrays[name] = (noise * {"uint8": 256, "int32": 2}.get(spec.dtype, 1)).astype(spec.dtype)
     return arrays
+
+
+def _is_finite(array: NDArray[Any]) -> bool:
+    return bool(np.isfinite(array).all())
 
 
 def _download(backend: Backend, tensors: Mapping[str, Tensor]) -> Arrays:

@@ -63,7 +63,9 @@ def test_profiles_are_narrow_and_agree_with_themselves(models, batch, cells):
     sizes = [(width * manifest.latent.scale, height * manifest.latent.scale) for width, height in cells]
     shapes = {name: shapes_for(manifest, name, graph, sizes, batch) for name, graph in manifest.graphs.items()}
     assert all(1 <= s.low <= s.usual <= s.high for each in shapes.values() for p in each.profiles for s in p.values())
-    for step, denoiser, (width, height) in zip(shapes["step"].profiles, shapes["denoiser"].profiles, cells, strict=True):
+    for step, denoiser, (width, height) in zip(
+        shapes["step"].profiles, shapes["denoiser"].profiles, cells, strict=True
+    ):
         assert (step["latent_width"], step["latent_height"]) == ((width,) * 3, (height,) * 3)
         assert list(step["stacked_rows"]) == [a * b for a, b in zip(step["terms"], step["batch"], strict=True)]
         assert denoiser["rows"].high == 2 * step["batch"].high <= 2 * batch
@@ -198,7 +200,11 @@ def test_a_packed_bundle_has_one_precision_for_one_gpu_and_no_graphs(trt, bundle
 def test_a_packed_bundle_explains_itself_elsewhere(trt, bundle_copy, tmp_path, monkeypatch):
     quick_build(bundle_copy)
     out = pack(bundle_copy, tmp_path / "packed").root
-    for attempt in (lambda: fewstep.load(out, device="cpu"), lambda: fewstep.load(out, backend="xla"), lambda: build(out)):
+    for attempt in (
+        lambda: fewstep.load(out, device="cpu"),
+        lambda: fewstep.load(out, backend="xla"),
+        lambda: build(out),
+    ):
         with pytest.raises(BundleError, match="is packed"):
             attempt()
     monkeypatch.setattr(gpus, "find_gpus", lambda: (gpus.Gpu("NVIDIA H100", 90, 0),))
