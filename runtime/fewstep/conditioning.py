@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from fewstep.backends.base import Tensor
 from fewstep.networks import Networks
@@ -29,8 +30,11 @@ class Conditioning:
             for output in encoding.outputs
             if f"{encoder}_{output}" in graph.inputs
         }
-        if "blank_tokens" in graph.inputs:
-            inputs["blank_tokens"] = backend.upload(np.zeros(pictures[0].max_sequence_length, np.int32))
+        for name, values in _from_settings(pictures, len(prompts)).items():
+            if name in graph.inputs:
+                inputs[name] = backend.upload(np.array(values, graph.inputs[name].dtype))
+        self._networks, self._batch = networks, len(pictures)
+        self._kept_layers = backend.upload(_kept_layers(networks, pictures)) if pictures[0].skip_guidance_layers else None
         self._calls = [
             networks.run(
                 "conditioning",
@@ -52,3 +56,26 @@ class Conditioning:
                 tensor = self._backend.rows(tensor, 0, rows)
             feeds[name] = tensor
         return feeds
+
+    def skipping_feeds(self, evaluation: int) -> dict[str, Tensor]:
+        """Return the conditional branch's inputs, with the gates of the layers to skip set to zero."""
+        feeds = self.feeds(evaluation, self._batch)
+        if self._kept_layers is not None:
+            inputs = {"modulation": feeds["modulation"], "kept": self._kept_layers}
+            feeds["modulation"] = self._networks.run("skip_layers", inputs)["gated"]
+        return feeds
+
+
+def _from_settings(pictures: Sequence[Settings], rows: int) -> dict[str, ArrayLike]:
+    """What a conditioning graph may ask to know of a request, by the name of the input."""
+    return {
+        "blank_tokens": np.zeros(pictures[0].max_sequence_length),
+        "size": [pictures[0].height, pictures[0].width],
+        "guidance": [picture.guidance_scale for picture in pictures] * (rows // len(pictures)),
+        "prompted": ([True] * len(pictures) + [picture.negative_prompt is not None for picture in pictures])[:rows],
+    }
+
+
+def _kept_layers(networks: Networks, pictures: Sequence[Settings]) -> NDArray[np.float32]:
+    layers = range(int(networks.graphs["skip_layers"].inputs["kept"].shape[1]))
+    return np.array([[at not in (p.skip_guidance_layers or ()) for at in layers] for p in pictures], np.float32)

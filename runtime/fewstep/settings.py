@@ -1,21 +1,23 @@
 """What a caller may ask for, and the checked settings of each picture."""
 
 import math
-import numbers
 import reprlib
 import secrets
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, TypedDict
 
 import msgspec
 
+from fewstep import checks
 from fewstep.errors import RequestError
+from fewstep.images import ImageSource, Pixels, image_pixels, mask_pixels, read_image
 from fewstep.manifest import Manifest
 from fewstep.manifest.graphs import Ranges
 from fewstep.manifest.model import Defaults, Latent
-from fewstep.sampling.samplers import SAMPLERS
-from fewstep.sampling.schedules import SCHEDULES, default_shift
+from fewstep.manifest.schedules import FlowSchedule, Schedule
+from fewstep.sampling.samplers import samplers_for, schedules_for
+from fewstep.sampling.schedules import default_shift
 
 MAX_PICTURES = 1024
 MAX_PROMPT_CHARACTERS = 20_000
@@ -48,6 +50,14 @@ class Options(TypedDict, total=False):
     plan: str | None
     clip_skip: int | None
     max_sequence_length: int | None
+    image: ImageSource | None
+    mask_image: ImageSource | None
+    strength: float | None
+    skip_guidance_layers: Sequence[int] | None
+    skip_layer_guidance_scale: float | None
+    skip_layer_guidance_start: float | None
+    skip_layer_guidance_stop: float | None
+    vae_tiling: bool | None
 
 
 class Settings(msgspec.Struct, frozen=True):
@@ -56,7 +66,7 @@ class Settings(msgspec.Struct, frozen=True):
     prompt: str
     prompt_2: str | None
     prompt_3: str | None
-    negative_prompt: str
+    negative_prompt: str | None  # SDXL tells none from an empty one
     negative_prompt_2: str | None
     negative_prompt_3: str | None
     width: int
@@ -71,6 +81,14 @@ class Settings(msgspec.Struct, frozen=True):
     plan: str | None
     clip_skip: int | None
     max_sequence_length: int
+    image: Pixels | None = None  # at the size of the result; width and height round that up to whole patches
+    mask_image: Pixels | None = None
+    strength: float | None = None
+    skip_guidance_layers: tuple[int, ...] | None = None
+    skip_layer_guidance_scale: float = 2.8
+    skip_layer_guidance_start: float = 0.01
+    skip_layer_guidance_stop: float = 0.2
+    vae_tiling: bool = False
 
     @property
     def prompts(self) -> tuple[str, str, str]:
@@ -79,90 +97,142 @@ class Settings(msgspec.Struct, frozen=True):
 
     @property
     def negative_prompts(self) -> tuple[str, str, str]:
-        first = self.negative_prompt
+        first = self.negative_prompt or ""
         return first, self.negative_prompt_2 or first, self.negative_prompt_3 or first
 
 
 def resolve(manifest: Manifest, prompt: Texts, options: Options) -> list[Settings]:
     """Check a request, fill in the bundle's defaults and return the settings of each picture."""
     for name in options:
-        _choice("A keyword", name, Options.__annotations__)
-    given = {name: value for name, value in options.items() if value is not None}
-    sigmas = _sigmas(given["sigmas"], given.get("num_inference_steps")) if "sigmas" in given else None
-    if sigmas:
-        given["num_inference_steps"] = len(sigmas)
-    overrides = {name: given[name] for name in Defaults.__struct_fields__ if name in given}
-    chosen = msgspec.structs.replace(manifest.defaults, **overrides)
-    chosen = checked_defaults(chosen, manifest.latent, manifest.graphs["denoiser"].ranges)
+        checks.choice("A keyword", name, Options.__annotations__)
+    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    plan = checks.choice("plan", given["plan"], manifest.plans) if "plan" in given else None
+    edit = _edit(manifest, given)
+    shared = (
+        edit
+        | _sampling(manifest, manifest.plans[plan].defaults if plan else manifest.defaults, given | edit)
+        | _skip_guidance(manifest, given)
+        | {"plan": plan, "clip_skip": _clip_skip(manifest, given)}
+        | {"vae_tiling": checks.flag("vae_tiling", given.get("vae_tiling", False))}
+    )
 
     prompts = _texts("prompt", prompt, len(prompt) if isinstance(prompt, list | tuple) else 1)
-    copies = _integer("num_images_per_prompt", given.get("num_images_per_prompt", 1), 1, MAX_PICTURES)
-    count = _integer("The number of pictures", len(prompts) * copies, 1, MAX_PICTURES)
+    copies = checks.integer("num_images_per_prompt", given.get("num_images_per_prompt", 1), 1, MAX_PICTURES)
+    count = checks.integer("The number of pictures", len(prompts) * copies, 1, MAX_PICTURES)
     texts = {
-        name: _texts(name, given.get(name, ""), len(prompts))
+        name: _texts(name, given[name], len(prompts)) if name in given else [None] * len(prompts)
         for name in ("prompt_2", "prompt_3", "negative_prompt", "negative_prompt_2", "negative_prompt_3")
     }
-    seed = _integer("seed", given.get("seed", secrets.randbits(31)), 0, MAX_SEED - count + 1)
-    image_tokens = chosen.width * chosen.height // (manifest.latent.scale * manifest.latent.patch) ** 2
-    layers = min(encoder.layers for encoder in manifest.encoders if "clip_skip" in manifest.graphs[encoder.name].inputs)
-
-    shared: dict[str, Any] = msgspec.structs.asdict(chosen) | {
-        "shift": default_shift(manifest.schedule, image_tokens) if chosen.shift is None else chosen.shift,
-        "sigmas": sigmas,
-        "plan": _choice("plan", given["plan"], manifest.plans) if "plan" in given else None,
-        "clip_skip": _integer("clip_skip", given["clip_skip"], 0, layers - 1) if "clip_skip" in given else None,
-    }
-    return [
+    seed = checks.integer("seed", given.get("seed", secrets.randbits(31)), 0, MAX_SEED - count + 1)
+    pictures = [
         Settings(
             prompt=prompts[at // copies],
-            prompt_2=texts["prompt_2"][at // copies] or None,
-            prompt_3=texts["prompt_3"][at // copies] or None,
-            negative_prompt=texts["negative_prompt"][at // copies],
-            negative_prompt_2=texts["negative_prompt_2"][at // copies] or None,
-            negative_prompt_3=texts["negative_prompt_3"][at // copies] or None,
             seed=seed + at,
+            **{name: each[at // copies] for name, each in texts.items()},
             **shared,
         )
         for at in range(count)
     ]
+    if plan:
+        manifest.plans[plan].fit_for(pictures[0])
+    return pictures
 
 
-def checked_defaults(values: Defaults, latent: Latent, ranges: Ranges) -> Defaults:
-    """Check the settings that a bundle has defaults for, given its denoiser's ranges."""
+def checked_defaults(
+    defaults: Defaults, overrides: Mapping[str, Any], trained: Schedule, latent: Latent, ranges: Ranges
+) -> Defaults:
+    """Replace some of a bundle's defaults, and check them against its schedule and its denoiser's ranges."""
+    values = msgspec.structs.replace(defaults, **overrides)
+    sampler = checks.choice("sampler", values.sampler, samplers_for(trained))
+    schedules = schedules_for(trained, sampler)
+    # A checkpoint's Karras sigmas do not bind a sampler that has none.
+    schedule = values.schedule if "schedule" in overrides or values.schedule in schedules else schedules[0]
+    shift = None if values.shift is None else checks.number("shift", values.shift, 0.01, 100)
+    if shift not in (None, 1) and not isinstance(trained, FlowSchedule):
+        raise RequestError(f"shift is {shift}, and only flow models (SD3, FLUX) have one. Leave it out.")
     return Defaults(
         width=_side("width", values.width, latent, ranges),
         height=_side("height", values.height, latent, ranges),
-        num_inference_steps=_integer("num_inference_steps", values.num_inference_steps, 1, MAX_STEPS),
-        guidance_scale=_number("guidance_scale", values.guidance_scale, 0, MAX_GUIDANCE),
-        sampler=_choice("sampler", values.sampler, SAMPLERS),
-        max_sequence_length=_integer("max_sequence_length", values.max_sequence_length, 1, MAX_SEQUENCE_LENGTH),
-        schedule=_choice("schedule", values.schedule, SCHEDULES),
-        shift=None if values.shift is None else _number("shift", values.shift, 0.01, 100),
+        num_inference_steps=checks.integer("num_inference_steps", values.num_inference_steps, 1, MAX_STEPS),
+        guidance_scale=checks.number("guidance_scale", values.guidance_scale, 0, MAX_GUIDANCE),
+        sampler=sampler,
+        max_sequence_length=checks.integer("max_sequence_length", values.max_sequence_length, 1, MAX_SEQUENCE_LENGTH),
+        schedule=checks.choice(f"The schedule of {sampler}", schedule, schedules),
+        shift=shift,
     )
 
 
-def _integer(name: str, value: object, low: int, high: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
-        raise RequestError(f"{name} is {reprlib.repr(value)}; it must be a whole number from {low} to {high}.")
-    return int(value)
+def _sampling(manifest: Manifest, defaults: Defaults, given: dict[str, Any]) -> dict[str, Any]:
+    overrides = {name: given[name] for name in Defaults.__struct_fields__ if name in given}
+    sigmas = _sigmas(given["sigmas"], given.get("num_inference_steps")) if "sigmas" in given else None
+    if sigmas:
+        if not isinstance(manifest.schedule, FlowSchedule):
+            raise RequestError("sigmas is for flow models (SD3, FLUX). Give num_inference_steps and a schedule.")
+        overrides["num_inference_steps"] = len(sigmas)
+    latent = manifest.latent
+    chosen = checked_defaults(defaults, overrides, manifest.schedule, latent, manifest.graphs["denoiser"].ranges)
+    image_tokens = chosen.width * chosen.height // (latent.scale * latent.patch) ** 2
+    shift = default_shift(manifest.schedule, image_tokens) if chosen.shift is None else chosen.shift
+    return msgspec.structs.asdict(chosen) | {"shift": shift, "sigmas": sigmas}
 
 
-def _number(name: str, value: object, low: float, high: float) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not low <= value <= high:  # type: ignore[operator]
-        raise RequestError(f"{name} is {reprlib.repr(value)}; it must be a number from {low} to {high}.")
-    return float(value)
+def _edit(manifest: Manifest, given: dict[str, Any]) -> dict[str, Any]:
+    """Read the image and mask. A side that is not given follows the image, and is padded to a whole patch."""
+    if "image" not in given:
+        if stray := given.keys() & {"mask_image", "strength"}:
+            raise RequestError(f"{min(stray)} is for editing a picture. Give image too, or leave it out.")
+        return {}
+    latent, ranges = manifest.latent, manifest.graphs["denoiser"].ranges
+    image, multiple = read_image("image", given["image"]), latent.scale * latent.patch
+    own = {"width": image.width, "height": image.height}
+    sides = {name: _side(name, given[name], latent, ranges) for name in own if name in given}
+    # Settings that are given back hold the image at its own size beside the padded one.
+    if not sides or (isinstance(given["image"], Pixels) and all(0 <= sides[n] - own[n] < multiple for n in sides)):
+        size = own
+    else:
+        factor = next(side / own[name] for name, side in sides.items())
+        size = {name: sides.get(name, max(1, round(side * factor))) for name, side in own.items()}
+    edit: dict[str, Any] = {name: side + -side % multiple for name, side in size.items()}
+    for name, side in edit.items():
+        low, high = (cells * latent.scale for cells in ranges[f"latent_{name}"])
+        if not low <= side <= high:
+            raise RequestError(
+                f"The image's {name} comes to {size[name]}; it must be from {low} to {high}. "
+                "Give a width or height (--size) to resize it."
+            )
+    edit["image"] = image_pixels(image, (size["width"], size["height"]))
+    if masked := "mask_image" in given:
+        edit["mask_image"] = mask_pixels(given["mask_image"], image, (size["width"], size["height"]))
+    strength = manifest.editing.masked_strength if masked else manifest.editing.strength
+    return edit | {"strength": checks.number("strength", given.get("strength", strength), 0, 1)}
 
 
-def _choice(name: str, value: object, choices: Collection[str]) -> str:
-    if not isinstance(value, str) or value not in choices:
-        known = f"it must be one of {', '.join(choices)}" if choices else "this bundle has none, so leave it out"
-        raise RequestError(f"{name} is {reprlib.repr(value)}; {known}.")
-    return value
+def _skip_guidance(manifest: Manifest, given: dict[str, Any]) -> dict[str, Any]:
+    limits = {"skip_layer_guidance_scale": MAX_GUIDANCE, "skip_layer_guidance_start": 1, "skip_layer_guidance_stop": 1}
+    values = {name: checks.number(name, given[name], 0, high) for name, high in limits.items() if name in given}
+    if (layers := given.get("skip_guidance_layers")) is None:
+        return values
+    if "skip_layers" not in manifest.graphs:
+        raise RequestError("skip_guidance_layers is for SD3 and SD3.5, and this model cannot skip. Leave it out.")
+    count = int(manifest.graphs["skip_layers"].inputs["kept"].shape[1])
+    if not isinstance(layers, list | tuple) or len(layers) > count:
+        raise RequestError(f"skip_guidance_layers is {reprlib.repr(layers)}; give a list of up to {count} layers.")
+    chosen = {checks.integer("A layer to skip", layer, 0, count - 1) for layer in layers}
+    return values | {"skip_guidance_layers": tuple(sorted(chosen)) or None}
+
+
+def _clip_skip(manifest: Manifest, given: dict[str, Any]) -> int | None:
+    if "clip_skip" not in given:
+        return None
+    layers = [encoder.layers for encoder in manifest.encoders if "clip_skip" in manifest.graphs[encoder.name].inputs]
+    if not layers:
+        raise RequestError("clip_skip does nothing for this model, which reads only CLIP's summary. Leave it out.")
+    return checks.integer("clip_skip", given["clip_skip"], 0, min(layers) - 1)
 
 
 def _side(name: str, value: object, latent: Latent, ranges: Ranges) -> int:
     low, high = (cells * latent.scale for cells in ranges[f"latent_{name}"])
-    side, multiple = _integer(name, value, low, high), latent.scale * latent.patch
+    side, multiple = checks.integer(name, value, low, high), latent.scale * latent.patch
     if side % multiple:
         below = side - side % multiple
         raise RequestError(f"{name} is {side}; it must be a multiple of {multiple}. Try {below} or {below + multiple}.")
@@ -190,7 +260,7 @@ def _texts(name: str, value: object, count: int) -> list[str]:
 def _sigmas(value: object, steps: object) -> tuple[float, ...]:
     if isinstance(value, str) or not isinstance(value, Collection) or not 0 < len(value) <= MAX_STEPS:
         raise RequestError(f"sigmas is {reprlib.repr(value)}; it must be a list of 1 to {MAX_STEPS} numbers.")
-    sigmas = tuple(_number("A sigma", sigma, 0, 1) for sigma in value)
+    sigmas = tuple(checks.number("A sigma", sigma, 0, 1) for sigma in value)
     if any(sigma <= lower + 1e-9 for sigma, lower in pairwise([math.inf, *sigmas, 0.0])):
         raise RequestError(f"sigmas is {reprlib.repr(sigmas)}; they must fall and stay above 0, which is added last.")
     if steps not in (None, len(sigmas)):

@@ -7,7 +7,7 @@ import msgspec
 
 from fewstep.manifest.engines import Engine
 from fewstep.manifest.graphs import File, Graph, Record, TensorSpec
-from fewstep.manifest.model import Defaults, Latent, TextEncoder
+from fewstep.manifest.model import Defaults, Editing, Guidance, Latent, TextEncoder
 from fewstep.manifest.plans import FittedPlan
 from fewstep.manifest.schedules import Schedule
 from fewstep.manifest.variants import Statistics, Variant
@@ -27,6 +27,8 @@ class Manifest(Record, frozen=True):
     encoders: tuple[TextEncoder, ...]
     latent: Latent
     schedule: Schedule
+    guidance: Guidance
+    editing: Editing
     defaults: Defaults
     graphs: dict[str, Graph]
     variants: dict[str, Variant] = msgspec.field(default_factory=dict)

@@ -18,6 +18,19 @@ class Latent(Record, frozen=True):
     channels: Positive
     scale: Positive  # pixels per latent cell, along a side
     patch: Positive  # the sides of a latent are multiples of this
+    tile: Positive  # the side of a tile, in cells, when the VAE works in tiles
+
+
+# How the guidance scale acts: through a second pass, as an input of the network, or not at all.
+Guidance = Literal["classifier_free", "embedded", "none"]
+
+
+class Editing(Record, frozen=True):
+    """The defaults of image-to-image and inpainting."""
+
+    strength: float
+    masked_strength: float
+    keeps_steps: bool = False  # in image-to-image, LCM takes all its steps, over a part of its grid
 
 
 class Defaults(Record, frozen=True):

@@ -1,5 +1,7 @@
 """The noise schedule that a model was trained with."""
 
+from typing import Literal
+
 from fewstep.manifest.graphs import Positive, Record
 
 
@@ -16,4 +18,19 @@ class FlowSchedule(Record, frozen=True, tag_field="kind", tag="flow"):
     dynamic_shift: DynamicShift | None = None
 
 
-Schedule = FlowSchedule
+class BetaSchedule(Record, frozen=True, tag_field="kind", tag="beta"):
+    """Variance-preserving diffusion (Ho et al. 2020). None stands for each sampler's own default in diffusers."""
+
+    train_timesteps: Positive
+    betas: tuple[float, float]
+    curve: Literal["linear", "scaled_linear"]
+    prediction: Literal["epsilon", "v_prediction"]
+    zero_terminal_snr: bool = False
+    spacing: Literal["leading", "linspace", "trailing"] | None = None
+    steps_offset: int = 0
+    ends_clean: bool | None = None  # whether DDIM and PNDM step past timestep 0
+    distilled_steps: Positive = 50  # the length of the grid that LCM picks from
+    timestep_scaling: float = 10.0  # in LCM's boundary condition
+
+
+Schedule = FlowSchedule | BetaSchedule

@@ -7,14 +7,14 @@ from typing import Literal, Self
 import msgspec
 
 Branch = Literal["conditional", "unconditional"]
-Source = Literal["latent", "noise", "conditional", "unconditional"]
+Source = Literal["latent", "noise", "image", "conditional", "unconditional", "skipped"]
 
 # The most terms that one weighted sum may have.
 MAX_TERMS = 64
 
 
 class Term(msgspec.Struct, frozen=True, array_like=True):
-    """A weight on the input ("latent") or an output of evaluation `index`, or on noise draw `index`."""
+    """A weight on the input ("latent") or an output of evaluation `index`, on noise draw `index`, or on the image."""
 
     source: Source
     index: int
@@ -26,6 +26,8 @@ class Evaluation(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     guided: bool  # whether the unconditional branch runs beside the conditional one
     terms: tuple[Term, ...]  # the next evaluation's input; after the last, the clean latent
     denoised: tuple[Term, ...]  # an estimate of the clean latent, for previews
+    kept: tuple[Term, ...] = ()  # what replaces `terms` outside an inpainting mask
+    skipping: bool = False  # whether the conditional branch runs once more, with some layers skipped
 
 
 class Plan(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -35,7 +37,7 @@ class Plan(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     @property
     def cost(self) -> int:
         """The number of passes through the denoiser, per picture."""
-        return sum(1 + evaluation.guided for evaluation in self.evaluations)
+        return sum(1 + evaluation.guided + evaluation.skipping for evaluation in self.evaluations)
 
     @property
     def guided(self) -> bool:
@@ -47,11 +49,15 @@ class Plan(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return [self.start, *(evaluation.terms for evaluation in self.evaluations)]
 
     @property
+    def kept(self) -> list[tuple[Term, ...]]:
+        return [evaluation.kept for evaluation in self.evaluations]
+
+    @property
     def skeleton(self) -> Hashable:
         """All but the weights. Pictures whose plans agree on this can share a batch."""
         return (
-            tuple((evaluation.timestep, evaluation.guided) for evaluation in self.evaluations),
-            tuple(tuple((term.source, term.index) for term in terms) for terms in self.sums),
+            tuple((evaluation.timestep, evaluation.guided, evaluation.skipping) for evaluation in self.evaluations),
+            tuple(tuple((term.source, term.index) for term in terms) for terms in [*self.sums, *self.kept]),
         )
 
 
@@ -78,40 +84,3 @@ class Mix:
     @property
     def terms(self) -> tuple[Term, ...]:
         return tuple(Term(source, index, weight) for (source, index), weight in self.weights.items() if weight)
-
-
-class Recorder:
-    """Stands in for the model while a sampler runs, and writes down the plan."""
-
-    def __init__(self, guidance_scale: float) -> None:
-        self._guidance_scale = guidance_scale
-        self._inputs: list[Mix] = []
-        self._timesteps: list[float] = []
-        self._denoised: list[Mix] = []
-        self._draws = 0
-
-    def noise(self) -> Mix:
-        self._draws += 1
-        return Mix.of("noise", self._draws - 1)
-
-    def evaluate(self, latent: Mix, timestep: float, sigma: float) -> tuple[Mix, Mix]:
-        """Return the latent, now as one stored term, and the guided velocity there."""
-        index = len(self._inputs)
-        stored, velocity = Mix.of("latent", index), Mix.of("conditional", index)
-        if self._guidance_scale > 1:
-            unconditional = Mix.of("unconditional", index)
-            velocity = unconditional + self._guidance_scale * (velocity - unconditional)
-        self._inputs.append(latent)
-        self._timesteps.append(timestep)
-        self._denoised.append(stored - sigma * velocity)
-        return stored, velocity
-
-    def finish(self, clean: Mix) -> Plan:
-        start, *results = [*self._inputs, clean]
-        return Plan(
-            start.terms,
-            tuple(
-                Evaluation(timestep, self._guidance_scale > 1, result.terms, denoised.terms)
-                for timestep, result, denoised in zip(self._timesteps, results, self._denoised, strict=True)
-            ),
-        )

@@ -1,49 +1,67 @@
-"""Samplers: each is a pure function from noise levels to a plan."""
+"""Samplers: each is a pure function from noise levels to a weighted sum, for flow and for diffusion models."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from fewstep.manifest.schedules import Schedule
-from fewstep.sampling import schedules
-from fewstep.sampling.plan import Mix, Plan, Recorder
+from fewstep.manifest.schedules import BetaSchedule, FlowSchedule, Schedule
+from fewstep.sampling import betas, schedules
+from fewstep.sampling.plan import Mix
+from fewstep.sampling.recorder import Recorder
 from fewstep.sampling.schedules import Level
 
 
 def euler(model: Recorder, levels: Sequence[Level]) -> Mix:
-    x = model.noise()
+    x = model.start()
     for now, then in pairwise(levels):
         x, velocity = model.evaluate(x, now.timestep, now.sigma)
         x = x + (then.sigma - now.sigma) * velocity
     return x
 
 
-def lcm(model: Recorder, levels: Sequence[Level]) -> Mix:
-    """Multistep consistency sampling (Song et al. 2023, algorithm 1): denoise fully, then add fresh noise."""
-    x = model.noise()
+def euler_ancestral(model: Recorder, levels: Sequence[Level]) -> Mix:
+    """Euler's step, with as much of the noise drawn afresh as ancestral sampling does (Ho et al. 2020)."""
+    x = model.start()
     for now, then in pairwise(levels):
         x, velocity = model.evaluate(x, now.timestep, now.sigma)
-        x = (1 - then.sigma) * (x - now.sigma * velocity) + then.sigma * model.noise()
+        clean, noise = x - now.sigma * velocity, x + (1 - now.sigma) * velocity
+        kept = min(1.0, math.exp(_log_snr(now.sigma) - _log_snr(then.sigma))) if then.sigma else 0.0
+        x = (1 - then.sigma) * clean + then.sigma * (kept * noise + math.sqrt(1 - kept**2) * model.noise())
+    return x
+
+
+def lcm(model: Recorder, levels: Sequence[Level]) -> Mix:
+    """Multistep consistency sampling (Song et al. 2023, algorithm 1): denoise fully, then add fresh noise."""
+    x = model.start()
+    for now, then in pairwise(levels):
+        x, velocity = model.evaluate(x, now.timestep, now.sigma)
+        clean = x - now.sigma * velocity
+        if isinstance(model.trained, BetaSchedule):
+            # The boundary condition of Luo et al. 2023, for data of standard deviation 1/2.
+            skip = 1 / (1 + (2 * now.timestep * model.trained.timestep_scaling) ** 2)
+            clean = math.sqrt(1 - skip) * clean + skip * model.scale(now.sigma) * x
+        x = (1 - then.sigma) * clean + then.sigma * model.noise()
     return x
 
 
 def heun(model: Recorder, levels: Sequence[Level]) -> Mix:
     """Heun's method (Karras et al. 2022, algorithm 1); the last step is Euler's."""
-    x = model.noise()
+    x = model.start()
     for now, then in pairwise(levels):
         x, velocity = model.evaluate(x, now.timestep, now.sigma)
         if then.sigma > 0:
             _, ahead = model.evaluate(x + (then.sigma - now.sigma) * velocity, then.timestep, then.sigma)
-            velocity = 0.5 * (velocity + ahead)
+            # Diffusion models average their two estimates of the noise, and flow models those of the velocity.
+            share = (1 - then.sigma) / (1 - now.sigma) if isinstance(model.trained, BetaSchedule) else 1.0
+            velocity = velocity + share / 2 * (ahead - velocity)
         x = x + (then.sigma - now.sigma) * velocity
     return x
 
 
 def dpmpp_2m(model: Recorder, levels: Sequence[Level]) -> Mix:
     """DPM-Solver++(2M) (Lu et al. 2022, algorithm 2); the first and last steps are of first order."""
-    x = model.noise()
+    x = model.start()
     earlier: tuple[float, Mix] | None = None
     for now, then in pairwise(levels):
         x, velocity = model.evaluate(x, now.timestep, now.sigma)
@@ -61,34 +79,76 @@ def _log_snr(sigma: float) -> float:
     return math.log((1 - sigma) / sigma) if sigma < 1 else -math.inf
 
 
+def ddim(model: Recorder, levels: Sequence[Level]) -> Mix:
+    """Song et al. 2021, with no added noise. Latents keep the network's scale: a stride may miss the next level."""
+    x = model.scale(levels[0].sigma) * model.start()
+    for now in levels[:-1]:
+        x, output = model.predict(x, now.timestep, now.sigma)
+        x = _ddim_step(model, x, output, now.sigma, now.stride[1])
+    return x
+
+
+# By the number of earlier outputs, the newest first.
+_ADAMS_BASHFORTH = ([1], [3 / 2, -1 / 2], [23 / 12, -16 / 12, 5 / 12], [55 / 24, -59 / 24, 37 / 24, -9 / 24])
+
+
+def pndm(model: Recorder, levels: Sequence[Level]) -> Mix:
+    """The linear multistep method of Liu et al. 2022. Its second evaluation corrects the first step."""
+    x = first = model.scale(levels[0].sigma) * model.start()
+    outputs: list[Mix] = []
+    for index, now in enumerate(levels[:-1]):
+        x, output = model.predict(x, now.timestep, now.sigma)
+        if index == 1:
+            x = _ddim_step(model, first, 0.5 * (output + outputs[0]), now.stride[0], now.sigma)
+        else:
+            first, outputs = x, [output, *outputs[:3]]
+            terms = (weight * past for weight, past in zip(_ADAMS_BASHFORTH[len(outputs) - 1], outputs, strict=True))
+            x = _ddim_step(model, x, sum(terms, Mix({})), now.sigma, now.stride[1])
+    return x
+
+
+def _ddim_step(model: Recorder, x: Mix, output: Mix, sigma: float, target: float) -> Mix:
+    return model.scale(target) * (1 / model.scale(sigma) * x + (target - sigma) * model.velocity(x, output, sigma))
+
+
 class Sampler(NamedTuple):
     run: Callable[[Recorder, Sequence[Level]], Mix]
-    diffusers_levels: Callable[[Schedule, int, float], list[Level]]
+    # The levels of diffusers' scheduler, for each kind of model.
+    beta_levels: Callable[[BetaSchedule, int], list[Level]]
+    karras_levels: Callable[[BetaSchedule, int], list[Level]] | None = None
+    flow_levels: Callable[[FlowSchedule, int, float], list[Level]] | None = None
 
 
 SAMPLERS = {
-    "euler": Sampler(euler, schedules.flow_match_levels),
-    "lcm": Sampler(lcm, schedules.flow_match_levels),
-    "heun": Sampler(heun, schedules.flow_match_levels),
-    "dpmpp_2m": Sampler(dpmpp_2m, schedules.dpm_solver_levels),
+    "euler": Sampler(euler, betas.euler_levels, betas.euler_karras_levels, schedules.flow_match_levels),
+    "lcm": Sampler(lcm, betas.lcm_levels, None, schedules.flow_match_levels),
+    "heun": Sampler(heun, betas.euler_levels, betas.euler_karras_levels, schedules.flow_match_levels),
+    "dpmpp_2m": Sampler(dpmpp_2m, betas.dpm_solver_levels, betas.dpm_solver_karras_levels, schedules.dpm_solver_levels),
+    "euler_ancestral": Sampler(euler_ancestral, betas.euler_levels, betas.euler_karras_levels),
+    "ddim": Sampler(ddim, betas.ddim_levels),
+    "pndm": Sampler(pndm, betas.pndm_levels),
 }
 
 
-@functools.lru_cache(maxsize=64)
-def sampler_plan(
-    trained: Schedule,
-    sampler: str,
-    schedule: str,
-    steps: int,
-    shift: float,
-    sigmas: tuple[float, ...] | None,
-    guidance_scale: float,
-) -> Plan:
+def samplers_for(trained: Schedule) -> list[str]:
+    return [name for name, sampler in SAMPLERS.items() if sampler.flow_levels or isinstance(trained, BetaSchedule)]
+
+
+def schedules_for(trained: Schedule, sampler: str) -> list[str]:
+    has_karras = isinstance(trained, BetaSchedule) and SAMPLERS[sampler].karras_levels
+    return [name for name in schedules.SCHEDULES if has_karras or name != "karras"]
+
+
+def sampler_levels(
+    trained: Schedule, sampler: str, schedule: str, steps: int, shift: float, sigmas: Sequence[float] | None
+) -> list[Level]:
+    """Return the levels at which a sampler evaluates, and the clean one."""
+    row = SAMPLERS[sampler]
+    if isinstance(trained, BetaSchedule):
+        grid = row.karras_levels if schedule == "karras" and row.karras_levels else row.beta_levels
+        return grid(betas.spaced(trained, schedule), steps)
     if sigmas is not None:
-        levels = schedules.shifted_levels(trained, sigmas, shift)
-    elif schedule == "even":
-        levels = schedules.even_levels(trained, steps, shift)
-    else:
-        levels = SAMPLERS[sampler].diffusers_levels(trained, steps, shift)
-    recorder = Recorder(guidance_scale)
-    return recorder.finish(SAMPLERS[sampler].run(recorder, levels))
+        return schedules.shifted_levels(trained, sigmas, shift)
+    return (row.flow_levels if schedule == "diffusers" and row.flow_levels else schedules.even_levels)(
+        trained, steps, shift
+    )

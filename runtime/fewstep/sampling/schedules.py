@@ -6,17 +6,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fewstep.manifest.schedules import FlowSchedule
+from fewstep.manifest.schedules import FlowSchedule, Schedule
 
-SCHEDULES = ("diffusers", "even")
+SCHEDULES = ("diffusers", "even", "karras")
 
 
 class Level(NamedTuple):
+    """A latent at this level is `(1 - sigma) * clean + sigma * noise`, whatever scale its network takes it at."""
+
     sigma: float
     timestep: float
+    # DDIM and PNDM step by a fixed number of timesteps. These are the sigmas that far above and below.
+    stride: tuple[float, float] = (1.0, 0.0)
 
 
-def default_shift(schedule: FlowSchedule, image_tokens: int) -> float:
+def default_shift(schedule: Schedule, image_tokens: int) -> float:
+    if not isinstance(schedule, FlowSchedule):
+        return 1.0
     if schedule.dynamic_shift is None:
         return schedule.shift
     (few, many), (low, high) = schedule.dynamic_shift.tokens, schedule.dynamic_shift.log_shifts

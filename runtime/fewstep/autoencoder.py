@@ -1,0 +1,97 @@
+"""Between pixels and latents: the VAE, whole or in tiles."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fewstep.backends.base import Tensor
+from fewstep.manifest.model import Latent
+from fewstep.networks import Networks
+from fewstep.sampling.loop import Original
+from fewstep.settings import Settings
+
+Floats = NDArray[np.float32]
+
+
+class Autoencoder:
+    def __init__(self, networks: Networks, latent: Latent) -> None:
+        self._networks, self._latent = networks, latent
+
+    def decode(self, latents: Tensor, *, tiled: bool = False) -> NDArray[np.uint8]:
+        """Return the pixels of latents on the device, as pictures, rows, columns and RGB."""
+        backend = self._networks.backend
+        if not (tiled and max(latents.shape[2:]) > self._latent.tile):
+            return self._run("decoder", {"latents": latents}, "pixels")
+        whole = backend.download(latents)
+
+        def decode_tile(rows: slice, columns: slice) -> Floats:
+            return self._run("decoder", {"latents": backend.upload(whole[:, :, rows, columns])}, "image")
+
+        image = _tiled(decode_tile, whole.shape[2:], self._latent.tile, self._latent.scale)
+        return ((image * 0.5 + 0.5).clip(0, 1) * 255).round().astype(np.uint8).transpose(0, 2, 3, 1)
+
+    def original(self, pictures: Sequence[Settings], noise: Floats) -> Original:
+        """Encode the images of pictures that are edited. `noise` picks each latent from the VAE's distribution."""
+        upload, scale, first = self._networks.backend.upload, self._latent.scale, pictures[0]
+        padded = np.stack([_padded(picture.image.array, picture) for picture in pictures if picture.image])
+        # Split into cells, the picture has the dimensions that every other graph has.
+        cells = padded.reshape(len(pictures), first.height // scale, scale, first.width // scale, scale * 3)
+
+        def encode_tile(rows: slice, columns: slice) -> Floats:
+            return self._run("image_encoder", {"cells": upload(cells[:, rows, :, columns])}, "moments")
+
+        if first.vae_tiling and max(first.height, first.width) > self._latent.tile * scale:
+            moments = _tiled(encode_tile, cells.shape[1::2], self._latent.tile, 1)
+        else:
+            moments = encode_tile(slice(None), slice(None))
+        mean, log_variance = np.split(moments, 2, axis=1)
+        latents = upload(mean + np.exp(0.5 * log_variance) * noise)
+        masks = [_padded(p.mask_image.array, p)[None, ::scale, ::scale] > 0 for p in pictures if p.mask_image]
+        return Original(latents, upload(np.array(masks, np.float32)) if masks else None)
+
+    def _run(self, name: str, inputs: dict[str, Tensor], output: str) -> NDArray[Any]:
+        outputs = self._networks.run(name, inputs)
+        self._networks.require_finite([(name, outputs["checksum"])])
+        return self._networks.backend.download(outputs[output])
+
+
+def restored(pixels: NDArray[np.uint8], picture: Settings) -> NDArray[np.uint8]:
+    """Cut an edited picture back to its image's size, and put back what lay outside the mask."""
+    if picture.image is None:
+        return pixels
+    image = picture.image.array
+    pixels = pixels[: image.shape[0], : image.shape[1]]
+    return np.where(picture.mask_image.array[..., None], pixels, image) if picture.mask_image else pixels
+
+
+def _padded(array: NDArray[np.uint8], picture: Settings) -> NDArray[np.uint8]:
+    margins = [(0, picture.height - array.shape[0]), (0, picture.width - array.shape[1]), (0, 0)]
+    return np.pad(array, margins[: array.ndim], "edge")
+
+
+def _tiled(run: Callable[[slice, slice], Floats], cells: Sequence[int], tile: int, scale: int) -> Floats:
+    """Work on tiles that overlap by a quarter, and fade each into the ones above and to its left, as diffusers does."""
+    stride = max(1, tile * 3 // 4)
+    kept, overlap = stride * scale, (tile - stride) * scale
+    bands: list[Floats] = []
+    above: list[Floats] = []
+    for top in range(0, cells[0], stride):
+        row: list[Floats] = []
+        for left in range(0, cells[1], stride):
+            piece = np.array(run(slice(top, top + tile), slice(left, left + tile)))
+            if above:
+                _fade(above[len(row)].swapaxes(2, 3), piece.swapaxes(2, 3), overlap)
+            if row:
+                _fade(row[-1], piece, overlap)
+            row.append(piece)
+        bands.append(np.concatenate([piece[:, :, :kept, :kept] for piece in row], 3))
+        above = row
+    return np.concatenate(bands, 2)
+
+
+def _fade(before: Floats, piece: Floats, overlap: int) -> None:
+    extent = min(before.shape[3], piece.shape[3], overlap)
+    ramp = np.arange(extent, dtype=np.float32) / extent
+    piece[..., :extent] = before[..., -extent:] * (1 - ramp) + piece[..., :extent] * ramp

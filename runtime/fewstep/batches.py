@@ -1,0 +1,81 @@
+"""Which pictures go through the networks together, and the noise that they start from."""
+
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from fewstep.errors import RequestError
+from fewstep.manifest.model import Latent
+from fewstep.networks import Networks
+from fewstep.noise import Noise
+from fewstep.sampling.plan import Plan, Source
+from fewstep.settings import Settings
+
+# Larger batches only cost memory: a GPU is full at about this many pixels.
+BATCH_PIXELS = 4 * 1024 * 1024
+MAX_BATCH = 16
+
+
+def batch_key(picture: Settings, plan: Plan) -> Hashable:
+    kind = picture.image is None, picture.skip_guidance_layers is None, picture.vae_tiling
+    return picture.width, picture.height, picture.max_sequence_length, kind, plan.skeleton
+
+
+def batch_size(networks: Networks, latent: Latent, picture: Settings) -> int:
+    """Return how many pictures like this one go through the networks at once."""
+    scale = latent.scale
+    profiles = networks.backend.shape_ranges(networks.graphs["decoder"])
+    spans = [
+        [[cells * scale for cells in ranges[f"latent_{side}"]] for side in ("width", "height")]
+        for ranges in profiles
+    ]
+    batches = [
+        ranges["batch"][1]
+        for ranges, (widths, heights) in zip(profiles, spans, strict=True)
+        if widths[0] <= picture.width <= widths[1] and heights[0] <= picture.height <= heights[1]
+    ]
+    if not batches:
+        size = f"{picture.width}x{picture.height}"
+        built = ", ".join(
+            " to ".join(dict.fromkeys(f"{w}x{h}" for w, h in zip(*span, strict=True))) for span in spans
+        )
+        raise RequestError(
+            f"The engines are for {built}, not {size}. Use one of those, or run `fewstep build --size {size}`."
+        )
+    return max(1, min(max(batches), MAX_BATCH, BATCH_PIXELS // (picture.width * picture.height)))
+
+
+
+def draw_noise(
+    latent: Latent, pictures: Sequence[Settings], plan: Plan, start: NDArray[np.float32] | None
+) -> dict[tuple[Source, int], NDArray[np.float32]]:
+    """Draw in diffusers' order. There too, given latents stand in for a draw that is not made."""
+    streams, shape = [Noise(picture.seed) for picture in pictures], _latent_shape(latent, pictures[0])
+
+    def draw() -> NDArray[np.float32]:
+        return np.stack([stream.draw(shape) for stream in streams])
+
+    drawn: dict[tuple[Source, int], NDArray[np.float32]] = {("image", 0): draw()} if pictures[0].image else {}
+    drawn["noise", 0] = draw() if start is None else start
+    if pictures[0].mask_image:
+        draw()  # diffusers also encodes the masked image, which only inpainting networks read
+    last = max((term.index for terms in plan.sums for term in terms if term.source == "noise"), default=0)
+    return drawn | {("noise", index): draw() for index in range(1, last + 1)}
+
+
+def checked_latents(latents: ArrayLike, latent: Latent, pictures: Sequence[Settings]) -> NDArray[np.float32]:
+    expected = (len(pictures), *_latent_shape(latent, pictures[0]))
+    try:
+        array = np.asarray(latents, np.float32)
+    except (TypeError, ValueError) as error:
+        raise RequestError(f"latents is not an array of numbers ({error}); give one of shape {expected}.") from error
+    if array.shape != expected:
+        raise RequestError(f"latents has shape {array.shape}; this number and size of pictures needs {expected}.")
+    if not np.isfinite(array).all():
+        raise RequestError("latents holds NaN or infinity; give finite numbers.")
+    return array
+
+
+def _latent_shape(latent: Latent, picture: Settings) -> tuple[int, int, int]:
+    return latent.channels, picture.height // latent.scale, picture.width // latent.scale

@@ -1,0 +1,32 @@
+"""Checks of single values in a request."""
+
+import numbers
+import reprlib
+from collections.abc import Collection
+
+from fewstep.errors import RequestError
+
+
+def integer(name: str, value: object, low: int, high: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
+        raise RequestError(f"{name} is {reprlib.repr(value)}; it must be a whole number from {low} to {high}.")
+    return int(value)
+
+
+def number(name: str, value: object, low: float, high: float) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not low <= value <= high:  # type: ignore[operator]
+        raise RequestError(f"{name} is {reprlib.repr(value)}; it must be a number from {low} to {high}.")
+    return float(value)
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise RequestError(f"{name} is {reprlib.repr(value)}; it must be True or False.")
+    return value
+
+
+def choice(name: str, value: object, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        known = f"it must be one of {', '.join(choices)}" if choices else "this bundle has none, so leave it out"
+        raise RequestError(f"{name} is {reprlib.repr(value)}; {known}.")
+    return value
