@@ -59,8 +59,9 @@ VAE = Component(
         "down_block_types": ["DownEncoderBlock2D"] * 4,
         "up_block_types": ["UpDecoderBlock2D"] * 4,
         "layers_per_block": 2,
+        "sample_size": 1024,
     },
-    {"block_out_channels": [16, 16, 32, 32], "layers_per_block": 1, "norm_num_groups": 8},
+    {"block_out_channels": [16, 16, 32, 32], "layers_per_block": 1, "norm_num_groups": 8, "sample_size": 64},
 )
 MMDIT = Component(
     "diffusers",
@@ -96,9 +97,99 @@ SD35_MEDIUM = MMDIT.changed(
 )
 SD35_LARGE = MMDIT.changed(qk_norm="rms_norm", num_layers=38, num_attention_heads=38, caption_projection_dim=2432)
 
+SD_BETAS = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear", "steps_offset": 1}
+LCM_SCHEDULER = Component("diffusers", "LCMScheduler", SD_BETAS, {})
+PLAIN_CLIP_L = CLIP_L._replace(class_name="CLIPTextModel")
+UNET = Component(
+    "diffusers",
+    "UNet2DConditionModel",
+    {"sample_size": 64, "cross_attention_dim": 768},
+    {
+        "sample_size": 8,
+        "block_out_channels": [32, 32, 64, 64],
+        "layers_per_block": 1,
+        "attention_head_dim": 1,
+        "cross_attention_dim": 32,
+        "norm_num_groups": 8,
+    },
+)
+XL_UNET = UNET.changed(
+    {
+        "block_out_channels": [32, 32, 64],
+        "attention_head_dim": [1, 1, 2],
+        "transformer_layers_per_block": [1, 1, 2],
+        "cross_attention_dim": 64,
+        "addition_time_embed_dim": 8,
+        "projection_class_embeddings_input_dim": 80,
+    },
+    sample_size=128,
+    block_out_channels=[320, 640, 1280],
+    down_block_types=["DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"],
+    up_block_types=["CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"],
+    attention_head_dim=[5, 10, 20],
+    transformer_layers_per_block=[1, 2, 10],
+    cross_attention_dim=2048,
+    use_linear_projection=True,
+    addition_embed_type="text_time",
+    addition_time_embed_dim=256,
+    projection_class_embeddings_input_dim=2816,
+)
+SD15 = {
+    "scheduler": Component("diffusers", "PNDMScheduler", SD_BETAS | {"skip_prk_steps": True}, {}),
+    "text_encoder": PLAIN_CLIP_L,
+    "tokenizer": CLIP_TOKENIZER,
+    "unet": UNET,
+    "vae": VAE.changed(sample_size=512),
+}
+SDXL = SD15 | {
+    "scheduler": Component("diffusers", "EulerDiscreteScheduler", SD_BETAS | {"timestep_spacing": "leading"}, {}),
+    "text_encoder_2": CLIP_G,
+    "tokenizer_2": SD3["tokenizer_2"],
+    "unet": XL_UNET,
+    "vae": VAE.changed(scaling_factor=0.13025),
+}
+FLUX_TRANSFORMER = Component(
+    "diffusers",
+    "FluxTransformer2DModel",
+    {},
+    {
+        "num_layers": 1,
+        "num_single_layers": 2,
+        "num_attention_heads": 2,
+        "attention_head_dim": 32,
+        "axes_dims_rope": [8, 12, 12],
+        "joint_attention_dim": 96,
+        "pooled_projection_dim": 32,
+    },
+)
+FLUX_SCHNELL = {
+    "scheduler": SD3["scheduler"].changed(shift=1.0),
+    "text_encoder": PLAIN_CLIP_L,
+    "text_encoder_2": T5_XXL,
+    "tokenizer": CLIP_TOKENIZER,
+    "tokenizer_2": T5_TOKENIZER,
+    "transformer": FLUX_TRANSFORMER,
+    "vae": SD3["vae"].changed(scaling_factor=0.3611, shift_factor=0.1159),
+}
+FLUX_DEV = FLUX_SCHNELL | {
+    "scheduler": SD3["scheduler"].changed(use_dynamic_shifting=True),
+    "transformer": FLUX_TRANSFORMER.changed(guidance_embeds=True),
+}
+
+
+def _distilled(base: dict[str, Component]) -> dict[str, Component]:
+    return base | {"scheduler": LCM_SCHEDULER, "unet": base["unet"].changed(time_cond_proj_dim=256)}
+
+
 # By name: the pipeline's class, and its components.
 MODELS: dict[str, tuple[str, dict[str, Component]]] = {
     "sd3-medium": ("StableDiffusion3Pipeline", SD3),
     "sd35-medium": ("StableDiffusion3Pipeline", SD3 | {"transformer": SD35_MEDIUM}),
     "sd35-large": ("StableDiffusion3Pipeline", SD3 | {"transformer": SD35_LARGE}),
+    "sd15": ("StableDiffusionPipeline", SD15),
+    "lcm-sd15": ("LatentConsistencyModelPipeline", _distilled(SD15)),
+    "sdxl": ("StableDiffusionXLPipeline", SDXL),
+    "lcm-sdxl": ("StableDiffusionXLPipeline", _distilled(SDXL)),
+    "flux-schnell": ("FluxPipeline", FLUX_SCHNELL),
+    "flux-dev": ("FluxPipeline", FLUX_DEV),
 }

@@ -16,6 +16,7 @@ from safetensors.torch import save_file
 from benchmarks.model_shapes import MODELS, Component
 
 SHARD_BYTES = 2 * 1024**3
+WITH_SAFETY_CHECKER = ("StableDiffusionPipeline", "LatentConsistencyModelPipeline")
 
 
 def write_random_model(
@@ -30,6 +31,8 @@ def write_random_model(
     pipeline, components = MODELS[name]
     generator = torch.Generator("cuda" if torch.cuda.is_available() and not tiny else "cpu").manual_seed(0)
     index: dict[str, Any] = {"_class_name": pipeline}
+    if pipeline in WITH_SAFETY_CHECKER:
+        index |= {"safety_checker": [None, None], "feature_extractor": [None, None], "requires_safety_checker": False}
     for part, component in components.items():
         change = (changes or {}).get(part, {})
         if change is None:
@@ -100,17 +103,16 @@ def _draw(name: str, tensor: torch.Tensor, generator: torch.Generator) -> torch.
 @click.argument("name", type=click.Choice(list(MODELS)))
 @click.argument("folder", type=click.Path(path_type=Path))
 @click.option("--tiny", is_flag=True, help="Keep the structure and shrink every width.")
-@click.option("--t5-layers", type=int, help="Cut SD3's T5 to this many layers; 0 leaves it out.")
+@click.option("--t5-layers", type=int, help="Cut T5 to this many layers; 0 leaves it out of SD3.")
 def main(name: str, folder: Path, tiny: bool, t5_layers: int | None) -> None:
     """Write a checkpoint of NAME's shape, with random weights, to the new FOLDER."""
     folder.mkdir(parents=True)
     changes: dict[str, dict[str, Any] | None] = {}
-    if t5_layers is not None:
-        changes = (
-            {"text_encoder_3": {"num_layers": t5_layers}}
-            if t5_layers
-            else dict.fromkeys(["text_encoder_3", "tokenizer_3"])
-        )
+    for part, component in MODELS[name][1].items():
+        if component.class_name == "T5EncoderModel" and t5_layers:
+            changes[part] = {"num_layers": t5_layers}
+        elif component.class_name.startswith("T5") and t5_layers == 0:
+            changes[part] = None
     write_random_model(name, folder, tiny=tiny, changes=changes)
 
 

@@ -1,19 +1,30 @@
 """diffusers in fp32, as the reference for pictures."""
 
 import functools
+from unittest import mock
 
 import diffusers
 import numpy as np
 import torch
 
-SCHEDULERS = {
-    "euler": lambda config: diffusers.FlowMatchEulerDiscreteScheduler.from_config(config),
-    "lcm": lambda config: diffusers.FlowMatchLCMScheduler.from_config(config),
-    "heun": lambda config: diffusers.FlowMatchHeunDiscreteScheduler.from_config(config),
+FLOW_SCHEDULERS = {
+    "euler": diffusers.FlowMatchEulerDiscreteScheduler.from_config,
+    "lcm": diffusers.FlowMatchLCMScheduler.from_config,
+    "heun": diffusers.FlowMatchHeunDiscreteScheduler.from_config,
     "dpmpp_2m": lambda config: diffusers.DPMSolverMultistepScheduler(
         prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=config["shift"]
     ),
 }
+BETA_SCHEDULERS = {
+    "euler": diffusers.EulerDiscreteScheduler.from_config,
+    "euler_ancestral": diffusers.EulerAncestralDiscreteScheduler.from_config,
+    "lcm": diffusers.LCMScheduler.from_config,
+    "heun": diffusers.HeunDiscreteScheduler.from_config,
+    "dpmpp_2m": diffusers.DPMSolverMultistepScheduler.from_config,
+    "ddim": functools.partial(diffusers.DDIMScheduler.from_config, clip_sample=False),
+    "pndm": functools.partial(diffusers.PNDMScheduler.from_config, skip_prk_steps=True),
+}
+SCHEDULES = {"diffusers": {}, "even": {"timestep_spacing": "trailing"}, "karras": {"use_karras_sigmas": True}}
 
 
 @functools.cache
@@ -24,13 +35,32 @@ def reference_pipeline(checkpoint, *, t5=True):
     return pipeline
 
 
-def reference_picture(checkpoint, prompt, *, seed, sampler="euler", shift=None, t5=True, **options):
-    pipeline, generator = reference_pipeline(checkpoint, t5=t5), torch.Generator().manual_seed(seed)
-    original = pipeline.scheduler
-    pipeline.scheduler = SCHEDULERS[sampler](dict(original.config) | ({} if shift is None else {"shift": shift}))
-    # The pipeline does not hand its generator on, so LCM's step noise would be unseeded.
-    pipeline.scheduler.step = functools.partial(pipeline.scheduler.step, generator=generator)
-    try:
+def reference_scheduler(original, sampler=None, schedule="diffusers", shift=None):
+    config = dict(original.config) | SCHEDULES[schedule] | ({} if shift is None else {"shift": shift})
+    config["_use_default_values"] = [
+        key for key in config.get("_use_default_values", []) if key not in SCHEDULES[schedule] and key != "shift"
+    ]
+    if sampler is None:
+        return type(original).from_config(config)
+    return (BETA_SCHEDULERS if "beta_end" in config else FLOW_SCHEDULERS)[sampler](config)
+
+
+def reference_picture(
+    checkpoint, prompt, *, seed, sampler=None, schedule="diffusers", shift=None, t5=True, vae_tiling=False, **options
+):
+    """Takes `Pipeline.generate`'s keywords. With `image` or `mask_image`, diffusers' pipeline for that task runs."""
+    loaded, generator = reference_pipeline(checkpoint, t5=t5), torch.Generator().manual_seed(seed)
+    scheduler = reference_scheduler(loaded.scheduler, sampler, schedule, shift)
+    if "beta_end" not in scheduler.config:
+        # These pipelines do not hand their generator on, so LCM's step noise would be unseeded.
+        scheduler.step = functools.partial(scheduler.step, generator=generator)
+    pipeline = _for_task(loaded, options)(**loaded.components | {"scheduler": scheduler})
+    pipeline.set_progress_bar_config(disable=True)
+    with mock.patch.object(pipeline.vae, "use_tiling", vae_tiling):
         return np.asarray(pipeline(prompt, generator=generator, **options).images[0])
-    finally:
-        pipeline.scheduler = original
+
+
+def _for_task(pipeline, options):
+    task = "Inpaint" if "mask_image" in options else "Img2Img" if "image" in options else ""
+    name = type(pipeline).__name__.replace("Pipeline", f"{task}Pipeline")
+    return getattr(diffusers, name.replace("LatentConsistencyModelInpaint", "StableDiffusionInpaint"))

@@ -49,15 +49,17 @@ backend_options = combined(
 )
 # The keywords of `fewstep.load`.
 load_options = combined(backend_options, precision_option, plan_option)
-# The settings that a bundle has defaults for; `sampling_settings` turns them into keywords.
-sampling_options = combined(
-    click.option("--size", type=size, metavar="WxH", help="Width and height in pixels."),
+sampler_options = combined(
     click.option("--steps", "num_inference_steps", type=int, help="Sampler steps."),
     click.option("--guidance", "guidance_scale", type=float, help="Guidance scale; 1 or less turns guidance off."),
     click.option("--sampler", type=click.Choice(list(SAMPLERS)), help="The sampler."),
     click.option("--schedule", type=click.Choice(SCHEDULES), help="The spacing of steps; turbo checkpoints use even."),
-    click.option("--shift", type=float, help="How far steps crowd toward noise."),
+    click.option("--shift", type=float, help="How far steps crowd toward noise, in SD3 and FLUX."),
     click.option("--max-sequence-length", type=int, help="The number of T5 tokens."),
+)
+# The settings that a bundle has defaults for; `sampling_settings` turns them into keywords.
+sampling_options = combined(
+    click.option("--size", type=size, metavar="WxH", help="Width and height in pixels."), sampler_options
 )
 
 

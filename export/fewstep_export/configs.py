@@ -22,6 +22,9 @@ C = TypeVar("C", bound=Config)
 
 def parse_config(source: str, values: Mapping[str, Any], kind: type[C]) -> C:
     fields = get_type_hints(kind, include_extras=True)
+    values = {
+        name: _whole(value) if get_origin(fields.get(name)) is Literal else value for name, value in values.items()
+    }
     for name, value in values.items():
         if name in kind.__struct_fields__:
             try:
@@ -35,3 +38,8 @@ def parse_config(source: str, values: Mapping[str, Any], kind: type[C]) -> C:
                 f"{source} sets {name}, which is not implemented; fewstep knows {', '.join(kind.__struct_fields__)}."
             )
     return msgspec.convert(values, kind)
+
+
+def _whole(value: object) -> object:
+    """Configs write one as 1 or as 1.0."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value

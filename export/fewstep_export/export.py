@@ -5,8 +5,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
 from fewstep.bundle import Bundle, describe_file, write_manifest
 from fewstep.errors import CheckpointError, RequestError
 from fewstep.files import new_directory, require_disk_space
@@ -44,14 +42,14 @@ def export(
         pipeline = str(checkpoint.json(INDEX).get("_class_name"))
         if pipeline not in FAMILIES:
             raise CheckpointError(f"{checkpoint.name} is a {pipeline}; fewstep implements {', '.join(FAMILIES)}.")
-        source = Source(checkpoint, DTYPES[precision], t5)
+        source = Source(checkpoint, DTYPES[precision], t5, overrides.get("sampler"))
         parts = FAMILIES[pipeline](source)
         for weights in source.opened:
             weights.require_all_claimed()
 
         builders = [*(encoder.graph for encoder in parts.encoders), *parts.graphs]
         ranges = next(builder.ranges for builder in builders if builder.name == "denoiser")
-        chosen = checked_defaults(msgspec.structs.replace(parts.defaults, **overrides), parts.latent, ranges)
+        chosen = checked_defaults(parts.defaults, overrides, parts.schedule, parts.latent, ranges)
         total = sum(weight_bytes(builder.model()) for builder in builders)
         require_disk_space(root, total)
         with progress_bar("Exporting", total, show=progress, unit="B") as bar:
@@ -69,6 +67,8 @@ def export(
             encoders=tuple(_save_tokenizer(root, encoder) for encoder in parts.encoders),
             latent=parts.latent,
             schedule=parts.schedule,
+            guidance=parts.guidance,
+            editing=parts.editing,
             defaults=chosen,
             graphs=graphs,
         )

@@ -61,6 +61,9 @@ class Value:
     def unsqueeze(self, *axes: int) -> "Value":
         return self.op("Unsqueeze", self.graph.vector(*axes))
 
+    def expand(self, *dims: "int | Value") -> "Value":
+        return self.op("Expand", self.graph.vector(*dims))
+
     def slice(self, axis: int, start: "int | Value", stop: "int | Value" = 2**31 - 1) -> "Value":
         return self.op("Slice", self.graph.vector(start), self.graph.vector(stop), self.graph.vector(axis))
 

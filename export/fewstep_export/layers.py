@@ -66,10 +66,17 @@ class Module:
         return x.op("Gemm", weight, *offsets, transB=1, name=self.name)
 
     def linear(
-        self, x: Value, inputs: int, outputs: int, *, bias: bool = True, on_weight: Transform | None = None
+        self,
+        x: Value,
+        inputs: int,
+        outputs: int,
+        *,
+        bias: bool = True,
+        on_weight: Transform | None = None,
+        on_bias: Transform | None = None,
     ) -> Value:
         """A linear layer on sequences of tokens."""
-        flat = self.dense(x.reshape(-1, inputs), inputs, outputs, bias=bias, on_weight=on_weight)
+        flat = self.dense(x.reshape(-1, inputs), inputs, outputs, bias=bias, on_weight=on_weight, on_bias=on_bias)
         return flat.reshape(x.dims(0, 2), outputs)
 
     def wide_linear(self, x: Value, inputs: int, outputs: int) -> Value:
@@ -87,6 +94,10 @@ class Module:
         product = self.linear((x / length).cast(FLOAT16), inputs, outputs, bias=False, on_weight=shrink)
         return product.cast(FLOAT32) * (length * excess)
 
+    def embedder(self, x: Value, inputs: int, width: int) -> Value:
+        """The two linear layers that embed a timestep or a pooled prompt."""
+        return self["linear_2"].dense(silu(self["linear_1"].dense(x, inputs, width)), width, width)
+
     def embedding(self, ids: Value, entries: int, width: int) -> Value:
         return self["weight"].parameter([entries, width]).op("Gather", ids)
 
@@ -102,19 +113,30 @@ class Module:
         return x.op("GroupNormalization", scale, shift, num_groups=groups, epsilon=epsilon)
 
     def conv(
-        self, x: Value, inputs: int, outputs: int, kernel: int = 3, *, stride: int = 1, pad: int | None = None
+        self,
+        x: Value,
+        inputs: int,
+        outputs: int,
+        kernel: int = 3,
+        *,
+        stride: int = 1,
+        pads: Sequence[int] | None = None,
+        bias: bool = True,
+        on_weight: Transform | None = None,
+        on_bias: Transform | None = None,
     ) -> Value:
-        weight, bias = self["weight"].parameter([outputs, inputs, kernel, kernel]), self["bias"].parameter([outputs])
-        pads = [kernel // 2 if pad is None else pad] * 4
-        return x.op("Conv", weight, bias, kernel_shape=[kernel] * 2, strides=[stride] * 2, pads=pads, name=self.name)
+        weight = self["weight"].parameter([outputs, inputs, kernel, kernel], on_weight)
+        offsets = [self["bias"].parameter([outputs], on_bias)] if bias else []
+        shapes = {"kernel_shape": [kernel] * 2, "strides": [stride] * 2, "pads": pads or [kernel // 2] * 4}
+        return self.graph.op("Conv", x, weight, *offsets, dtype=None, name=self.name, **shapes)
 
-    def upsampling_conv(self, x: Value, channels: int) -> Value:
+    def upsampling_conv(self, x: Value, channels: int, *, bias: bool = True, on_bias: Transform | None = None) -> Value:
         """Nearest 2x upsampling and a 3x3 convolution, as one transposed convolution at 4/9 of the work."""
         weight = self["weight"].parameter(
             [channels, channels, 3, 3], _fold_upsampling, new_shape=[channels, channels, 4, 4]
         )
-        bias = self["bias"].parameter([channels])
-        return x.op("ConvTranspose", weight, bias, kernel_shape=[4, 4], strides=[2, 2], pads=[1] * 4, name=self.name)
+        offset = self["bias"].parameter([channels], on_bias) if bias else self.graph.constant([0] * channels, x.dtype)
+        return x.op("ConvTranspose", weight, offset, kernel_shape=[4, 4], strides=[2, 2], pads=[1] * 4, name=self.name)
 
 
 def _fold_upsampling(weight: NDArray[np.float32]) -> NDArray[np.float32]:
@@ -127,12 +149,15 @@ def plain_layer_norm(x: Value, width: int, epsilon: float = 1e-6) -> Value:
     return x.op("LayerNormalization", x.graph.constant(np.ones(width), x.dtype), axis=-1, epsilon=epsilon)
 
 
-def sinusoidal(values: Value, width: int) -> Value:
-    """Embed an fp32 vector of timesteps, cosines first, as diffusers does."""
-    half = width // 2
-    exponents = np.float32(-math.log(10_000)) * np.arange(half, dtype=np.float32) / np.float32(half)
+def sinusoidal(values: Value, width: int, *, lcm: bool = False) -> Value:
+    """Embed an fp32 vector of timesteps, cosines first. LCM's guidance has sines first, and other frequencies."""
+    half, logarithm = width // 2, np.float32(-math.log(10_000))
+    steps = np.arange(half, dtype=np.float32)
+    # Rounded as in diffusers, since angles reach the thousands.
+    exponents = steps * (logarithm / np.float32(half - 1)) if lcm else logarithm * steps / np.float32(half)
     angles = values.unsqueeze(1) * values.graph.constant(np.exp(exponents.astype(np.float64)), FLOAT32)
-    return angles.op("Cos").op("Concat", angles.op("Sin"), axis=1).cast(values.graph.dtype)
+    first, second = ("Sin", "Cos") if lcm else ("Cos", "Sin")
+    return angles.op(first).op("Concat", angles.op(second), axis=1).cast(values.graph.dtype)
 
 
 def split_heads(x: Value, heads: int, head_size: int) -> Value:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fewstep_export.graph import Value, concat
-from fewstep_export.layers import Module, plain_layer_norm
+from fewstep_export.graph import INT32, Value, concat
+from fewstep_export.layers import Module
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,14 @@ class Modulations:
             for name, parts in self.layout.items()
         }
 
-
-def modulate(x: Value, width: int, parts: Mapping[str, Value], prefix: str = "") -> Value:
-    return plain_layer_norm(x, width) * parts[f"{prefix}scale"] + parts[f"{prefix}shift"]
+    def without_gates(self, vector: Value, kept: Value, layers: Sequence[str]) -> Value:
+        """Zero the gates of each layer whose column of `kept` is 0. Such a layer leaves the streams as they are."""
+        owners = [
+            next(at for at, layer in enumerate(layers) if name.startswith(f"{layer}.")) + 1 if "gate" in part else 0
+            for name, parts in self.layout.items()
+            for part in parts
+        ]
+        graph = vector.graph
+        factors = concat([graph.constant([[1]], kept.dtype).expand(kept.dims(0), 1), kept], 1)
+        factors = factors.op("Gather", graph.constant(owners, INT32), axis=1).cast(vector.dtype).unsqueeze(2)
+        return (vector.reshape(0, len(owners), self.width) * factors).reshape(0, self.size)

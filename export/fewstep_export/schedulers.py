@@ -1,12 +1,14 @@
 """A checkpoint's scheduler, as a noise schedule and the name of a sampler."""
 
-from typing import Literal
+import math
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
 
 from fewstep.errors import CheckpointError
 from fewstep.manifest.graphs import Positive
-from fewstep.manifest.schedules import DynamicShift, FlowSchedule, Schedule
+from fewstep.manifest.schedules import BetaSchedule, DynamicShift, FlowSchedule, Schedule
 from fewstep_export.checkpoint import INDEX, Checkpoint
-from fewstep_export.configs import Config
+from fewstep_export.configs import Config, parse_config
 
 FLOW_SAMPLERS = {
     "FlowMatchEulerDiscreteScheduler": "euler",
@@ -36,7 +38,7 @@ class FlowMatchConfig(Config, frozen=True):
 
 
 def read_flow_scheduler(checkpoint: Checkpoint) -> tuple[Schedule, str]:
-    name = checkpoint.json(INDEX)["scheduler"][-1] if checkpoint.has("scheduler") else None
+    name = _class_name(checkpoint)
     if name not in FLOW_SAMPLERS:
         raise CheckpointError(f"The checkpoint's scheduler is {name}; fewstep implements {', '.join(FLOW_SAMPLERS)}.")
     config = checkpoint.config("scheduler", FlowMatchConfig, "scheduler_config.json")
@@ -46,3 +48,100 @@ def read_flow_scheduler(checkpoint: Checkpoint) -> tuple[Schedule, str]:
     shifts = config.use_dynamic_shifting and sampler != "heun"
     schedule = FlowSchedule(config.num_train_timesteps, config.shift, dynamic if shifts else None)
     return schedule, "lcm" if config.stochastic_sampling and sampler == "euler" else sampler
+
+
+class BetaConfig(Config, frozen=True):
+    # A config keeps the options of the schedulers that it was converted from, and diffusers ignores them.
+    allows_unknown = True
+
+    num_train_timesteps: Positive = 1000
+    beta_start: float = 0.0001
+    beta_end: float = 0.02
+    beta_schedule: Literal["linear", "scaled_linear"] = "linear"
+    trained_betas: Literal[None] = None
+    prediction_type: Literal["epsilon", "v_prediction"] = "epsilon"
+    rescale_betas_zero_snr: bool = False
+    timestep_spacing: Literal["leading", "linspace", "trailing", None] = None
+    steps_offset: int = 0
+    set_alpha_to_one: bool | None = None
+    use_karras_sigmas: bool | None = False
+    original_inference_steps: Positive = 50
+    timestep_scaling: float = 10.0
+
+
+class _Scheduler(NamedTuple):
+    sampler: str
+    fixed: dict[str, object]  # options that it reads, with the one value of each that is implemented
+    defaults: dict[str, object] | None = None  # where they differ from `fixed` or from `BetaConfig`
+
+
+_LINEAR: dict[str, object] = {"clip_sample": False, "thresholding": False}
+_PLAIN_SIGMAS: dict[str, object] = {"use_exponential_sigmas": False, "use_beta_sigmas": False}
+_EULER = {"interpolation_type": "linear", "timestep_type": "discrete", "sigma_min": None, "sigma_max": None}
+_DPM_SOLVER = {
+    "solver_order": 2,
+    "algorithm_type": "dpmsolver++",
+    "solver_type": "midpoint",
+    "thresholding": False,
+    "use_lu_lambdas": False,
+    "use_flow_sigmas": False,
+    "lambda_min_clipped": -math.inf,
+    "variance_type": None,
+}
+_SD_BETAS: dict[str, object] = {"beta_start": 0.00085, "beta_end": 0.012}
+BETA_SCHEDULERS = {
+    "PNDMScheduler": _Scheduler("pndm", {"skip_prk_steps": True}, {"skip_prk_steps": False}),
+    "DDIMScheduler": _Scheduler("ddim", _LINEAR, {"clip_sample": True}),
+    "EulerDiscreteScheduler": _Scheduler("euler", {**_PLAIN_SIGMAS, **_EULER, "final_sigmas_type": "zero"}),
+    "EulerAncestralDiscreteScheduler": _Scheduler("euler_ancestral", {}),
+    "HeunDiscreteScheduler": _Scheduler("heun", _PLAIN_SIGMAS | {"clip_sample": False}, _SD_BETAS),
+    "DPMSolverMultistepScheduler": _Scheduler(
+        "dpmpp_2m", {**_PLAIN_SIGMAS, **_DPM_SOLVER, "final_sigmas_type": "zero"}
+    ),
+    "LCMScheduler": _Scheduler("lcm", _LINEAR, _SD_BETAS | {"beta_schedule": "scaled_linear"}),
+}
+_READ_KARRAS = ("euler", "heun", "dpmpp_2m")
+_WAY_OUT = "To sample the model another way, name one with --sampler."
+
+
+def read_beta_scheduler(
+    checkpoint: Checkpoint, overruled: Mapping[str, Any], sampler: str | None
+) -> tuple[BetaSchedule, str, str]:
+    """Return the schedule, the sampler and the name of its spacing. A named `sampler` needs only the schedule."""
+    name, source = _class_name(checkpoint), "scheduler/scheduler_config.json"
+    values = checkpoint.json(source)
+    known = BETA_SCHEDULERS.get(name)
+    if known is None and (sampler is None or "beta_end" not in values):
+        raise CheckpointError(
+            f"The checkpoint's scheduler is {name}; fewstep implements {', '.join(BETA_SCHEDULERS)}. {_WAY_OUT}"
+        )
+    known = known or _Scheduler("", {})
+    values = {**(known.defaults or {}), **values, **overruled}
+    for option, implemented in () if sampler else known.fixed.items():
+        if values.get(option, implemented) not in (implemented, None):
+            raise CheckpointError(
+                f"{source} sets {option} to {values[option]!r}; fewstep implements {implemented!r}. {_WAY_OUT}"
+            )
+    config = parse_config(source, values, BetaConfig)
+    if not 0 < config.beta_start <= config.beta_end < 1 or config.original_inference_steps > config.num_train_timesteps:
+        raise CheckpointError(f"{source} needs rising betas between 0 and 1, and no more steps than timesteps.")
+    if config.rescale_betas_zero_snr and config.prediction_type == "epsilon":
+        raise CheckpointError(f"{source} sets rescale_betas_zero_snr, which needs v_prediction. Correct one of them.")
+    schedule = BetaSchedule(
+        config.num_train_timesteps,
+        (config.beta_start, config.beta_end),
+        config.beta_schedule,
+        config.prediction_type,
+        config.rescale_betas_zero_snr,
+        config.timestep_spacing,
+        config.steps_offset,
+        config.set_alpha_to_one,
+        config.original_inference_steps,
+        config.timestep_scaling,
+    )
+    karras = config.use_karras_sigmas and (sampler or known.sampler) in _READ_KARRAS
+    return schedule, sampler or known.sampler, "karras" if karras else "diffusers"
+
+
+def _class_name(checkpoint: Checkpoint) -> str:
+    return str(checkpoint.json(INDEX)["scheduler"][-1]) if checkpoint.has("scheduler") else "missing"

@@ -32,7 +32,7 @@ class Autoencoder:
         image = _tiled(decode_tile, whole.shape[2:], self._latent.tile, self._latent.scale)
         return ((image * 0.5 + 0.5).clip(0, 1) * 255).round().astype(np.uint8).transpose(0, 2, 3, 1)
 
-    def original(self, pictures: Sequence[Settings], noise: Floats) -> Original:
+    def original(self, pictures: Sequence[Settings], noise: Floats | None) -> Original:
         """Encode the images of pictures that are edited. `noise` picks each latent from the VAE's distribution."""
         upload, scale, first = self._networks.backend.upload, self._latent.scale, pictures[0]
         padded = np.stack([_padded(picture.image.array, picture) for picture in pictures if picture.image])
@@ -46,10 +46,11 @@ class Autoencoder:
             moments = _tiled(encode_tile, cells.shape[1::2], self._latent.tile, 1)
         else:
             moments = encode_tile(slice(None), slice(None))
-        mean, log_variance = np.split(moments, 2, axis=1)
-        latents = upload(mean + np.exp(0.5 * log_variance) * noise)
+        latents, log_variance = np.split(moments, [self._latent.channels], axis=1)
+        if noise is not None:
+            latents = latents + np.exp(0.5 * log_variance) * noise
         masks = [_padded(p.mask_image.array, p)[None, ::scale, ::scale] > 0 for p in pictures if p.mask_image]
-        return Original(latents, upload(np.array(masks, np.float32)) if masks else None)
+        return Original(upload(latents), upload(np.array(masks, np.float32)) if masks else None)
 
     def _run(self, name: str, inputs: dict[str, Tensor], output: str) -> NDArray[Any]:
         outputs = self._networks.run(name, inputs)

@@ -27,8 +27,7 @@ def batch_size(networks: Networks, latent: Latent, picture: Settings) -> int:
     scale = latent.scale
     profiles = networks.backend.shape_ranges(networks.graphs["decoder"])
     spans = [
-        [[cells * scale for cells in ranges[f"latent_{side}"]] for side in ("width", "height")]
-        for ranges in profiles
+        [[cells * scale for cells in ranges[f"latent_{side}"]] for side in ("width", "height")] for ranges in profiles
     ]
     batches = [
         ranges["batch"][1]
@@ -37,14 +36,11 @@ def batch_size(networks: Networks, latent: Latent, picture: Settings) -> int:
     ]
     if not batches:
         size = f"{picture.width}x{picture.height}"
-        built = ", ".join(
-            " to ".join(dict.fromkeys(f"{w}x{h}" for w, h in zip(*span, strict=True))) for span in spans
-        )
+        built = ", ".join(" to ".join(dict.fromkeys(f"{w}x{h}" for w, h in zip(*span, strict=True))) for span in spans)
         raise RequestError(
             f"The engines are for {built}, not {size}. Use one of those, or run `fewstep build --size {size}`."
         )
     return max(1, min(max(batches), MAX_BATCH, BATCH_PIXELS // (picture.width * picture.height)))
-
 
 
 def draw_noise(
@@ -56,9 +52,12 @@ def draw_noise(
     def draw() -> NDArray[np.float32]:
         return np.stack([stream.draw(shape) for stream in streams])
 
-    drawn: dict[tuple[Source, int], NDArray[np.float32]] = {("image", 0): draw()} if pictures[0].image else {}
+    # Filed under the image is the noise that picks its latents from the VAE's distribution.
+    drawn: dict[tuple[Source, int], NDArray[np.float32]] = {}
+    if pictures[0].image and latent.variational:
+        drawn["image", 0] = draw()
     drawn["noise", 0] = draw() if start is None else start
-    if pictures[0].mask_image:
+    if pictures[0].mask_image and latent.variational:
         draw()  # diffusers also encodes the masked image, which only inpainting networks read
     last = max((term.index for terms in plan.sums for term in terms if term.source == "noise"), default=0)
     return drawn | {("noise", index): draw() for index in range(1, last + 1)}

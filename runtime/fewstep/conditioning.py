@@ -34,7 +34,9 @@ class Conditioning:
             if name in graph.inputs:
                 inputs[name] = backend.upload(np.array(values, graph.inputs[name].dtype))
         self._networks, self._batch = networks, len(pictures)
-        self._kept_layers = backend.upload(_kept_layers(networks, pictures)) if pictures[0].skip_guidance_layers else None
+        self._kept_layers = (
+            backend.upload(_kept_layers(networks, pictures)) if pictures[0].skip_guidance_layers else None
+        )
         self._calls = [
             networks.run(
                 "conditioning",

@@ -140,7 +140,11 @@ class Pipeline:
                 with self._stage(timings, "encode") as checksums:
                     prompts = self.encoder.encode(settings, negative=plans[0].guided)
                     noise = self.noise(settings, plans[0], None if start is None else start[first : batch.stop])
-                    original = self.autoencoder.original(settings, noise.pop(("image", 0))) if settings[0].image else None
+                    original = (
+                        self.autoencoder.original(settings, noise.pop(("image", 0), None))
+                        if settings[0].image
+                        else None
+                    )
                     checksums += [(name, e.outputs["checksum"]) for row in prompts for name, e in row.items()]
                 with self._stage(timings, "condition") as checksums:
                     timesteps = [evaluation.timestep for evaluation in plans[0].evaluations]
@@ -186,7 +190,9 @@ class Pipeline:
         self.networks.require_finite(checksums)
         timings[name] += time.perf_counter() - started  # type: ignore[assignment]
 
-    def _step(self, trajectory: Trajectory, index: int, timesteps: Sequence[float], batch: range, pictures: Sequence[Settings]) -> Step:
+    def _step(
+        self, trajectory: Trajectory, index: int, timesteps: Sequence[float], batch: range, pictures: Sequence[Settings]
+    ) -> Step:
         return Step(
             index,
             len(timesteps),

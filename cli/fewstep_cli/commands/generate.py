@@ -15,10 +15,15 @@ from fewstep_cli import options
 from fewstep_cli.output import print_json
 
 FORMATS = (".png", ".jpg", ".jpeg", ".webp")
+PICTURE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
 def sigmas(value: str) -> list[float]:
     return [float(number) for number in value.split(",")]
+
+
+def layers(value: str) -> list[int]:
+    return [int(number) for number in value.split(",")]
 
 
 @click.command("generate")
@@ -34,8 +39,18 @@ def sigmas(value: str) -> list[float]:
 @click.option("--negative", "negative_prompt", metavar="TEXT", help="What to steer away from.")
 @click.option("--seed", type=int, help="Picture i uses seed + i.  [default: random]")
 @click.option("-n", "--count", "num_images_per_prompt", type=int, help="Pictures for each prompt.")
+@click.option("--image", type=PICTURE, help="A picture to start from. The result has its size, unless --size is given.")
+@click.option("--mask", "mask_image", type=PICTURE, help="White where --image is repainted; the rest stays as it is.")
+@click.option("--strength", type=float, help="How much of --image is replaced by noise, up to 1.")
 @options.sampling_options
 @click.option("--sigmas", type=sigmas, metavar="S,S,...", help="Noise levels before the shift, in place of --steps.")
+@click.option(
+    "--skip-layers", "skip_guidance_layers", type=layers, metavar="N,N,...", help="SD3.5's skip-layer guidance."
+)
+@click.option("--skip-scale", "skip_layer_guidance_scale", type=float, help="Its scale.  [default: 2.8]")
+@click.option("--skip-start", "skip_layer_guidance_start", type=float, help="Its start, from 0 to 1.  [default: 0.01]")
+@click.option("--skip-stop", "skip_layer_guidance_stop", type=float, help="Its end.  [default: 0.2]")
+@click.option("--vae-tiling", is_flag=True, help="Run the VAE on tiles, which needs less memory.")
 @click.option("--clip-skip", type=int, help="Read CLIP this many layers earlier.")
 @click.option("--prompt-2", metavar="TEXT", help="A different prompt for the second text encoder.")
 @click.option("--prompt-3", metavar="TEXT", help="A different prompt for the third text encoder.")

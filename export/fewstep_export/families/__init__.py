@@ -2,11 +2,17 @@
 
 from collections.abc import Callable
 
+from fewstep_export.families.flux import flux
 from fewstep_export.families.model import Model, Source
+from fewstep_export.families.sd import lcm_sd15, sd15, sdxl
 from fewstep_export.families.sd3 import sd3
 
-FAMILIES: dict[str, Callable[[Source], Model]] = {
-    "StableDiffusion3Pipeline": sd3,
-    "StableDiffusion3Img2ImgPipeline": sd3,
-    "StableDiffusion3InpaintPipeline": sd3,
+_BY_STEM: dict[str, Callable[[Source], Model]] = {
+    "StableDiffusion": sd15,
+    "LatentConsistencyModel": lcm_sd15,
+    "StableDiffusionXL": sdxl,
+    "StableDiffusion3": sd3,
+    "Flux": flux,
 }
+FAMILIES = {f"{stem}{task}Pipeline": family for stem, family in _BY_STEM.items() for task in ("", "Img2Img", "Inpaint")}
+del FAMILIES["LatentConsistencyModelInpaintPipeline"]  # diffusers has none

@@ -5,29 +5,29 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from fewstep.manifest.model import Defaults, Latent
+from fewstep.errors import CheckpointError
+from fewstep.manifest.model import Defaults, Editing, Guidance, Latent
 from fewstep.manifest.schedules import Schedule
 from fewstep_export.checkpoint import Checkpoint
+from fewstep_export.configs import Config
 from fewstep_export.graph import GraphBuilder
-from fewstep_export.tokenizer import Tokenizer
+from fewstep_export.networks.autoencoder import AutoencoderConfig, decoder, image_encoder
+from fewstep_export.networks.clip import ClipConfig, Hidden, Pooled, clip
+from fewstep_export.networks.step import blend, step
+from fewstep_export.networks.t5 import T5Config, t5
+from fewstep_export.networks.taesd import TaesdConfig
+from fewstep_export.networks.vae import VaeConfig
+from fewstep_export.tokenizer import Tokenizer, read_tokenizer
 from fewstep_export.weights import Weights
 
-
-@dataclass
-class Source:
-    checkpoint: Checkpoint
-    dtype: np.dtype[Any]
-    use_t5: bool
-    opened: list[Weights] = field(default_factory=list)
-
-    def weights(self, component: str) -> Weights:
-        self.opened.append(self.checkpoint.weights(component))
-        return self.opened[-1]
+# Which of the prompts an encoder reads, which is also its place among the checkpoint's.
+Slot = Literal[0, 1, 2]
+_SUFFIXES = ("", "_2", "_3")
 
 
 class Encoder(NamedTuple):
     graph: GraphBuilder
-    prompt: Literal[0, 1, 2]
+    prompt: Slot
     tokenizer: Tokenizer
     length: int | None
     layers: int
@@ -39,4 +39,64 @@ class Model(NamedTuple):
     graphs: list[GraphBuilder]
     latent: Latent
     schedule: Schedule
+    guidance: Guidance
+    editing: Editing
     defaults: Defaults
+
+
+@dataclass
+class Source:
+    """A checkpoint and the user's choices, with the parts that all families make in the same way."""
+
+    checkpoint: Checkpoint
+    dtype: np.dtype[Any]
+    use_t5: bool
+    sampler: str | None = None  # in place of the one that the checkpoint names
+    opened: list[Weights] = field(default_factory=list)
+
+    def weights(self, component: str) -> Weights:
+        self.opened.append(self.checkpoint.weights(component))
+        return self.opened[-1]
+
+    def clip(self, name: str, slot: Slot, config: ClipConfig, hidden: Hidden, pooled: Pooled) -> Encoder:
+        tokenizer = read_tokenizer(self.checkpoint, f"tokenizer{_SUFFIXES[slot]}", "CLIPTokenizer", config.vocab_size)
+        length = min(tokenizer.length, config.max_position_embeddings)
+        graph = clip(name, config, self.weights(f"text_encoder{_SUFFIXES[slot]}"), self.dtype, length, hidden, pooled)
+        return Encoder(graph, slot, tokenizer, length, config.num_hidden_layers)
+
+    def t5(self, slot: Slot, config: T5Config) -> Encoder:
+        tokenizer = read_tokenizer(self.checkpoint, f"tokenizer{_SUFFIXES[slot]}", "T5Tokenizer", config.vocab_size)
+        graph = t5("t5", config, self.weights(f"text_encoder{_SUFFIXES[slot]}"), self.dtype)
+        return Encoder(graph, slot, tokenizer, None, config.num_layers)
+
+    def autoencoder(self) -> AutoencoderConfig:
+        if self.checkpoint.json("vae/config.json").get("_class_name") == "AutoencoderTiny":
+            return self.checkpoint.config("vae", TaesdConfig)
+        return self.checkpoint.config("vae", VaeConfig)
+
+    def latent_space(
+        self, vae: AutoencoderConfig, patch: int, sides: tuple[int, int]
+    ) -> tuple[Latent, list[GraphBuilder]]:
+        """Describe the latents, and return the graphs that take them to and from pixels and from step to step."""
+        weights, channels = self.weights("vae"), vae.latent_channels
+        any_tile = (1, sides[1])
+        coders = [build(vae, weights, self.dtype, any_tile) for build in (decoder, image_encoder)]
+        latent = Latent(channels, vae.scale, patch, max(4, vae.sample_size // vae.scale), isinstance(vae, VaeConfig))
+        return latent, [step(channels, sides), blend(channels, sides), *coders]
+
+
+def clip_length(encoders: list[Encoder]) -> int:
+    lengths = {encoder.length for encoder in encoders if encoder.length}
+    if len(lengths) > 1:
+        raise CheckpointError(f"The CLIP tokenizers pad to {sorted(lengths)} tokens; they must have one length.")
+    return lengths.pop()
+
+
+def require_fit(component: str, config: Config, **given: object) -> None:
+    """Check a denoiser's config against what the other components give it."""
+    for name, value in given.items():
+        if getattr(config, name) != value:
+            raise CheckpointError(
+                f"The {component}'s {name} is {getattr(config, name)}, and the other components give it {value}. "
+                "Use components that belong to one model."
+            )

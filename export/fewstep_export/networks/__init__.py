@@ -1,6 +1,6 @@
 """One module for each network. Each declares its graphs' inputs and shape ranges beside the definition."""
 
-from fewstep.pipeline import MAX_BATCH
+from fewstep.batches import MAX_BATCH
 
 BATCH = (1, MAX_BATCH)
 # A row for each picture and guidance branch.

@@ -11,6 +11,10 @@ from fewstep_export.layers import ACTIVATIONS, Module, attention, split_heads
 from fewstep_export.networks import ROWS
 from fewstep_export.weights import Weights
 
+# What a model reads: the last states after their norm or the ones before, and the end token with or without projection.
+Hidden = Literal["final", "penultimate", None]
+Pooled = Literal["projected", "plain", None]
+
 
 class ClipConfig(Config, frozen=True):
     allows_unknown = True
@@ -27,28 +31,48 @@ class ClipConfig(Config, frozen=True):
     eos_token_id: int = 49407
 
 
-def clip(name: str, config: ClipConfig, weights: Weights, dtype: np.dtype[Any], length: int) -> GraphBuilder:
-    """Token ids to the states `clip_skip` layers before the last but one, and the projected end token."""
+def clip(
+    name: str,
+    config: ClipConfig,
+    weights: Weights,
+    dtype: np.dtype[Any],
+    length: int,
+    hidden: Hidden = "penultimate",
+    pooled: Pooled = "projected",
+) -> GraphBuilder:
+    """Token ids to the states `clip_skip` layers before the chosen ones, and to the end token's summary."""
     graph = GraphBuilder(name, dtype, rows=ROWS)
     root, width = Module(graph, weights), config.hidden_size
     model = root["text_model"] if "text_model.final_layer_norm.weight" in weights else root
-    weights.ignore(r".*position_ids|logit_scale")
-    ids, clip_skip = graph.input("ids", ["rows", length], INT32), graph.input("clip_skip", [1], INT32)
+    weights.ignore(r".*position_ids|logit_scale|text_projection.*")
+    ids, layers = graph.input("ids", ["rows", length], INT32), config.num_hidden_layers
+    if hidden == "penultimate" and not pooled:
+        weights.ignore(rf".*(layers\.{layers - 1}|final_layer_norm)\..*")
+        layers -= 1
 
     positions = model["embeddings.position_embedding.weight"].parameter([config.max_position_embeddings, width])
     x = model["embeddings.token_embedding"].embedding(ids, config.vocab_size, width) + positions.slice(0, 0, length)
-    states = []
-    for index in range(config.num_hidden_layers):
-        states.append(x.unsqueeze(0))
-        x = _layer(model["encoder.layers"][index], config, x, length)
-    hidden = concat(states[::-1], 0).op("Gather", clip_skip).reshape(-1, length, width)
-
-    end = x.op("GatherND", _end_position(config, ids, length), batch_dims=1)
-    end = model["final_layer_norm"].layer_norm(end, width, config.layer_norm_eps)
-    pooled = root["text_projection"].dense(end, width, config.projection_dim, bias=False)
-    graph.output("hidden", hidden, ["rows", length, width])
-    graph.output("pooled", pooled, ["rows", config.projection_dim])
-    graph.checksum(hidden, pooled)
+    states, outputs = [x], []
+    for index in range(layers):
+        states.append(_layer(model["encoder.layers"][index], config, states[-1], length))
+    if hidden:
+        choices = states if hidden == "final" else states[: config.num_hidden_layers]
+        stacked = concat([state.unsqueeze(0) for state in choices[::-1]], 0)
+        x = stacked.op("Gather", graph.input("clip_skip", [1], INT32)).reshape(-1, length, width)
+        x = model["final_layer_norm"].layer_norm(x, width, config.layer_norm_eps) if hidden == "final" else x
+        graph.output("hidden", x, ["rows", length, width])
+        outputs.append(x)
+    if pooled:
+        end = states[-1].op("GatherND", _end_position(config, ids, length), batch_dims=1)
+        end = model["final_layer_norm"].layer_norm(end, width, config.layer_norm_eps)
+        if pooled == "projected":
+            end, width = (
+                root["text_projection"].dense(end, width, config.projection_dim, bias=False),
+                config.projection_dim,
+            )
+        graph.output("pooled", end, ["rows", width])
+        outputs.append(end)
+    graph.checksum(*outputs)
     return graph
 
 

@@ -1,22 +1,27 @@
-"""The decoder of the KL autoencoder (Rombach et al. 2022)."""
+"""The KL autoencoder (Rombach et al. 2022)."""
 
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fewstep.manifest.graphs import Positive
 from fewstep_export.configs import Config
-from fewstep_export.graph import FLOAT32, GraphBuilder, Value
+from fewstep_export.graph import FLOAT16, Value
 from fewstep_export.layers import Module, attention, silu, split_heads
-from fewstep_export.networks import BATCH
-from fewstep_export.weights import Weights
 
 EPSILON = 1e-6
+# SDXL's VAE passes 65,504. Every path out of the residual stream starts with a norm, so the stream can be held at
+# this fraction of its size, with room up to 4 million, by changing only weights and epsilons.
+FP16_GAIN = 2.0**-6
+# VAEs saved before diffusers 0.17, such as SD 1.5's, have the second names.
+_ATTENTION_NAMES = ("to_q", "to_k", "to_v", "to_out.0"), ("query", "key", "value", "proj_attn")
 
 
 class VaeConfig(Config, frozen=True):
-    ignored = frozenset({"sample_size", "force_upcast"})
-
+    sample_size: Positive = 32
+    force_upcast: bool = True  # False promises that the VAE stays in fp16's range
     in_channels: Literal[3] = 3
     out_channels: Literal[3] = 3
     latent_channels: Positive = 4
@@ -39,45 +44,73 @@ class VaeConfig(Config, frozen=True):
         return 2 ** (len(self.block_out_channels) - 1)
 
 
-def decoder(config: VaeConfig, weights: Weights, dtype: np.dtype[Any], sides: tuple[int, int]) -> GraphBuilder:
-    """The sampler's latents to uint8 pixels, channels last."""
-    graph = GraphBuilder("decoder", dtype, batch=BATCH, latent_height=sides, latent_width=sides)
-    weights.ignore(r"encoder\..*|quant_conv\..*")
-    latents = graph.input("latents", ["batch", config.latent_channels, "latent_height", "latent_width"], FLOAT32)
-    unscaled = (latents / config.scaling_factor + (config.shift_factor or 0.0)).cast(dtype)
-    image = _decode(Module(graph, weights), config, unscaled).cast(FLOAT32)
-    pixels = ((image * 0.5 + 0.5).op("Clip", 0.0, 1.0) * 255.0).op("Round").transpose(0, 2, 3, 1)
-    graph.output("pixels", pixels.cast(np.dtype(np.uint8)), ["batch", "height", "width", 3])
-    graph.checksum(image)
-    return graph
-
-
-def _decode(root: Module, config: VaeConfig, x: Value) -> Value:
+def decode(root: Module, config: VaeConfig, x: Value) -> Value:
     if config.use_post_quant_conv:
         x = root["post_quant_conv"].conv(x, config.latent_channels, config.latent_channels, 1)
-    net, groups, channels = root["decoder"], config.norm_num_groups, config.block_out_channels[-1]
-    x = net["conv_in"].conv(x, config.latent_channels, channels)
-    x = _resnet(net["mid_block.resnets.0"], x, channels, channels, groups)
-    if config.mid_block_add_attention:
-        x = _attention(net["mid_block.attentions.0"], x, channels, groups)
-    x = _resnet(net["mid_block.resnets.1"], x, channels, channels, groups)
+    net, stream, channels = root["decoder"], _stream(config, x), config.block_out_channels[-1]
+    x = stream.middle(net["mid_block"], stream.write(net["conv_in"], x, config.latent_channels, channels), channels)
     for index, outputs in enumerate(reversed(config.block_out_channels)):
         block = net["up_blocks"][index]
         for layer in range(config.layers_per_block + 1):
-            x, channels = _resnet(block["resnets"][layer], x, channels, outputs, groups), outputs
+            x, channels = stream.resnet(block["resnets"][layer], x, channels, outputs), outputs
         if index < len(config.block_out_channels) - 1:
-            x = block["upsamplers.0.conv"].upsampling_conv(x, channels)
-    return net["conv_out"].conv(silu(net["conv_norm_out"].group_norm(x, channels, groups, EPSILON)), channels, 3)
+            x = block["upsamplers.0.conv"].upsampling_conv(x, channels, on_bias=stream.scaled)
+    return net["conv_out"].conv(silu(stream.read(net["conv_norm_out"], x, channels)), channels, 3)
 
 
-def _resnet(module: Module, x: Value, inputs: int, outputs: int, groups: int) -> Value:
-    y = module["conv1"].conv(silu(module["norm1"].group_norm(x, inputs, groups, EPSILON)), inputs, outputs)
-    y = module["conv2"].conv(silu(module["norm2"].group_norm(y, outputs, groups, EPSILON)), outputs, outputs)
-    return (x if inputs == outputs else module["conv_shortcut"].conv(x, inputs, outputs, 1)) + y
+def encode(root: Module, config: VaeConfig, x: Value) -> Value:
+    """Return the mean and the log variance of the latents, one after the other."""
+    net, stream, channels = root["encoder"], _stream(config, x), config.block_out_channels[0]
+    x = stream.write(net["conv_in"], x, 3, channels)
+    for index, outputs in enumerate(config.block_out_channels):
+        block = net["down_blocks"][index]
+        for layer in range(config.layers_per_block):
+            x, channels = stream.resnet(block["resnets"][layer], x, channels, outputs), outputs
+        if index < len(config.block_out_channels) - 1:
+            halve = block["downsamplers.0.conv"]
+            x = halve.conv(x, channels, channels, stride=2, pads=[0, 0, 1, 1], on_bias=stream.scaled)
+    x, moments = stream.middle(net["mid_block"], x, channels), 2 * config.latent_channels
+    x = net["conv_out"].conv(silu(stream.read(net["conv_norm_out"], x, channels)), channels, moments)
+    return root["quant_conv"].conv(x, moments, moments, 1) if config.use_quant_conv else x
 
 
-def _attention(module: Module, x: Value, channels: int, groups: int) -> Value:
-    tokens = module["group_norm"].group_norm(x, channels, groups, EPSILON).reshape(0, channels, -1).transpose(0, 2, 1)
-    query, key, value = (split_heads(module[f"to_{n}"].linear(tokens, channels, channels), 1, channels) for n in "qkv")
-    attended = module["to_out.0"].linear(attention(query, key, value, 1, channels), channels, channels)
-    return x + attended.transpose(0, 2, 1).reshape(x.dims(0, 4))
+@dataclass(frozen=True)
+class _Stream:
+    """The layers on a residual stream that is held at `gain` times its true values."""
+
+    config: VaeConfig
+    gain: float
+
+    def scaled(self, array: NDArray[np.float32]) -> NDArray[np.float32]:
+        return array * np.float32(self.gain)
+
+    def read(self, norm: Module, x: Value, channels: int) -> Value:
+        return norm.group_norm(x, channels, self.config.norm_num_groups, EPSILON * self.gain**2)
+
+    def write(self, conv: Module, x: Value, inputs: int, outputs: int) -> Value:
+        return conv.conv(x, inputs, outputs, on_weight=self.scaled, on_bias=self.scaled)
+
+    def resnet(self, module: Module, x: Value, inputs: int, outputs: int) -> Value:
+        y = self.write(module["conv1"], silu(self.read(module["norm1"], x, inputs)), inputs, outputs)
+        y = self.write(module["conv2"], silu(self.read(module["norm2"], y, outputs)), outputs, outputs)
+        return (
+            x if inputs == outputs else module["conv_shortcut"].conv(x, inputs, outputs, 1, on_bias=self.scaled)
+        ) + y
+
+    def middle(self, block: Module, x: Value, channels: int) -> Value:
+        x = self.resnet(block["resnets.0"], x, channels, channels)
+        if self.config.mid_block_add_attention:
+            x = self._attention(block["attentions.0"], x, channels)
+        return self.resnet(block["resnets.1"], x, channels, channels)
+
+    def _attention(self, module: Module, x: Value, channels: int) -> Value:
+        *inputs, output = (module[name] for name in _ATTENTION_NAMES[module["query.weight"].name in module.weights])
+        tokens = self.read(module["group_norm"], x, channels).reshape(0, channels, -1).transpose(0, 2, 1)
+        query, key, value = (split_heads(layer.linear(tokens, channels, channels), 1, channels) for layer in inputs)
+        attended = attention(query, key, value, 1, channels)
+        attended = output.linear(attended, channels, channels, on_weight=self.scaled, on_bias=self.scaled)
+        return x + attended.transpose(0, 2, 1).reshape(x.dims(0, 4))
+
+
+def _stream(config: VaeConfig, x: Value) -> _Stream:
+    return _Stream(config, FP16_GAIN if x.dtype == FLOAT16 and config.force_upcast else 1.0)

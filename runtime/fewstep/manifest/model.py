@@ -19,6 +19,7 @@ class Latent(Record, frozen=True):
     scale: Positive  # pixels per latent cell, along a side
     patch: Positive  # the sides of a latent are multiples of this
     tile: Positive  # the side of a tile, in cells, when the VAE works in tiles
+    variational: bool  # whether encoding a picture draws noise
 
 
 # How the guidance scale acts: through a second pass, as an input of the network, or not at all.

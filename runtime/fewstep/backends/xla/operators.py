@@ -45,6 +45,13 @@ def slice_(x: Any, starts: Any, stops: Any, axes: Any) -> Any:
     return x[tuple(index)]
 
 
+def resize(x: Any, _: None, scales: Any, *, coordinate_transformation_mode: str, nearest_mode: str) -> Any:
+    """Nearest-neighbour enlargement by whole factors."""
+    for axis, factor in enumerate(scales.tolist()):
+        x = jnp.repeat(x, int(factor), axis)
+    return x
+
+
 def gather_nd(x: Any, indices: Any, *, batch_dims: int) -> Any:
     if batch_dims != 1 or indices.shape[1:] != (1,):
         raise NotImplementedError("GatherND is lowered only for one index in each row")
@@ -61,6 +68,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Cos": jnp.cos,
     "Div": divide,
     "Equal": jnp.equal,
+    "Expand": lambda x, shape: jnp.broadcast_to(x, np.broadcast_shapes(x.shape, tuple(shape.tolist()))),
     "Gather": lambda x, indices, *, axis=0: _library(x, indices).take(x, indices, axis),
     "GatherND": gather_nd,
     "Gelu": _in_fp32(lambda x, *, approximate="none": jax.nn.gelu(x, approximate == "tanh")),
@@ -75,6 +83,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "ReduceSum": _reduction("sum"),
     "Relu": jax.nn.relu,
     "Reshape": reshape,
+    "Resize": resize,
     "Round": jnp.round,
     "Shape": lambda x, *, start=0, end=None: np.array(x.shape[start:end], np.int64),
     "Sigmoid": _in_fp32(jax.nn.sigmoid),

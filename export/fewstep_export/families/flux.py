@@ -1,0 +1,34 @@
+"""FLUX.1 schnell and dev."""
+
+from fewstep.errors import RequestError
+from fewstep.manifest.model import Defaults, Editing, Guidance
+from fewstep_export.families.model import Model, Source, require_fit
+from fewstep_export.networks import flux as network
+from fewstep_export.networks.clip import ClipConfig
+from fewstep_export.networks.t5 import T5Config
+from fewstep_export.schedulers import read_flow_scheduler
+
+
+def flux(source: Source) -> Model:
+    if not source.use_t5:
+        raise RequestError("FLUX reads its prompt through T5, so it cannot be left out. Drop --no-t5.")
+    checkpoint = source.checkpoint
+    schedule, sampler = read_flow_scheduler(checkpoint)
+    transformer, vae = checkpoint.config("transformer", network.FluxConfig), source.autoencoder()
+    clip, t5 = checkpoint.config("text_encoder", ClipConfig), checkpoint.config("text_encoder_2", T5Config)
+    require_fit(
+        "transformer",
+        transformer,
+        in_channels=vae.latent_channels * network.PATCH**2,
+        pooled_projection_dim=clip.hidden_size,
+        joint_attention_dim=t5.d_model,
+    )
+
+    encoders = [source.clip("clip_l", 0, clip, None, "plain"), source.t5(1, t5)]
+    denoisers = network.flux(transformer, source.weights("transformer"), source.dtype)
+    latent, graphs = source.latent_space(vae, network.PATCH, network.SIDES)
+    # Of the published models, only the four-step one has no guidance embedding.
+    steps, scale = (28, 3.5) if transformer.guidance_embeds else (4, 0.0)
+    guidance: Guidance = "embedded" if transformer.guidance_embeds else "none"
+    defaults = Defaults(128 * vae.scale, 128 * vae.scale, steps, scale, sampler, 512, schedule="even")
+    return Model("flux", encoders, denoisers + graphs, latent, schedule, guidance, Editing(0.6, 0.6), defaults)

@@ -1,0 +1,75 @@
+"""Stable Diffusion 1.5 and XL, and the latent consistency models distilled from them."""
+
+from typing import NamedTuple
+
+from fewstep.manifest.model import Defaults, Editing, Guidance
+from fewstep_export.checkpoint import INDEX
+from fewstep_export.families.model import Encoder, Model, Source, clip_length, require_fit
+from fewstep_export.networks.clip import ClipConfig
+from fewstep_export.networks.unet import SIDES, SIZE_NUMBERS, Text, UNetConfig, unet
+from fewstep_export.schedulers import read_beta_scheduler
+
+
+class _Pipeline(NamedTuple):
+    """What one of diffusers' pipelines does by default."""
+
+    family: str
+    guidance_scale: float
+    editing: Editing
+    # StableDiffusionPipeline overrules these in its scheduler's config.
+    overrules: tuple[tuple[str, object], ...] = ()
+
+
+_SD = _Pipeline("sd15", 7.5, Editing(0.8, 1.0), (("steps_offset", 1), ("clip_sample", False)))
+_LCM = _Pipeline("sd15", 8.5, Editing(0.8, 1.0, keeps_steps=True))
+_SDXL = _Pipeline("sdxl", 5.0, Editing(0.3, 0.9999))
+
+
+def sd15(source: Source, pipeline: _Pipeline = _SD) -> Model:
+    config, clip = source.checkpoint.config("unet", UNetConfig), source.checkpoint.config("text_encoder", ClipConfig)
+    require_fit("unet", config, cross_attention_dim=clip.hidden_size, addition_embed_type=None)
+    encoders = [source.clip("clip_l", 0, clip, "final", None)]
+    return _model(source, pipeline, config, encoders, Text({"clip_l": clip}, clip_length(encoders), False))
+
+
+def lcm_sd15(source: Source) -> Model:
+    return sd15(source, _LCM)
+
+
+def sdxl(source: Source) -> Model:
+    checkpoint = source.checkpoint
+    config = checkpoint.config("unet", UNetConfig)
+    clip_l, clip_g = checkpoint.config("text_encoder", ClipConfig), checkpoint.config("text_encoder_2", ClipConfig)
+    size_features = SIZE_NUMBERS * (config.addition_time_embed_dim or 0)
+    require_fit(
+        "unet",
+        config,
+        cross_attention_dim=clip_l.hidden_size + clip_g.hidden_size,
+        addition_embed_type="text_time",
+        projection_class_embeddings_input_dim=clip_g.projection_dim + size_features,
+    )
+    encoders = [
+        source.clip("clip_l", 0, clip_l, "penultimate", None),
+        source.clip("clip_g", 1, clip_g, "penultimate", "projected"),
+    ]
+    zeros = bool(checkpoint.json(INDEX).get("force_zeros_for_empty_prompt", True))
+    text = Text({"clip_l": clip_l, "clip_g": clip_g}, clip_length(encoders), zeros)
+    return _model(source, _SDXL, config, encoders, text)
+
+
+def _model(source: Source, pipeline: _Pipeline, config: UNetConfig, encoders: list[Encoder], text: Text) -> Model:
+    vae, distilled = source.autoencoder(), config.time_cond_proj_dim is not None
+    require_fit("unet", config, in_channels=vae.latent_channels)
+    # A consistency UNet that was put into a base model stands beside the base's scheduler.
+    named = source.sampler or ("lcm" if distilled else None)
+    schedule, sampler, spacing = read_beta_scheduler(source.checkpoint, dict(pipeline.overrules), named)
+    denoisers = unet(config, text, source.weights("unet"), source.dtype)
+    latent, graphs = source.latent_space(vae, 1, SIDES)
+
+    # A merged LCM-LoRA has guidance distilled into it, and more of it ruins the picture.
+    scale = 1.0 if sampler == "lcm" and not distilled else pipeline.guidance_scale
+    side = config.sample_size * vae.scale
+    defaults = Defaults(side, side, 4 if sampler == "lcm" else 50, scale, sampler, text.length, spacing)
+    guidance: Guidance = "embedded" if distilled else "classifier_free"
+    family = f"lcm-{pipeline.family}" if distilled else pipeline.family
+    return Model(family, encoders, denoisers + graphs, latent, schedule, guidance, pipeline.editing, defaults)

@@ -1,0 +1,47 @@
+"""The graphs between pixels and the sampler's latents, around either kind of autoencoder."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from fewstep_export.graph import FLOAT32, GraphBuilder, concat
+from fewstep_export.layers import Module
+from fewstep_export.networks import BATCH, taesd, vae
+from fewstep_export.weights import Weights
+
+AutoencoderConfig = vae.VaeConfig | taesd.TaesdConfig
+UINT8 = np.dtype(np.uint8)
+
+
+def decoder(config: AutoencoderConfig, weights: Weights, dtype: np.dtype[Any], sides: tuple[int, int]) -> GraphBuilder:
+    """Latents to uint8 pixels, channels last, and to the unrounded image that tiles are blended in."""
+    graph = GraphBuilder("decoder", dtype, batch=BATCH, latent_height=sides, latent_width=sides)
+    latents = graph.input("latents", ["batch", config.latent_channels, "latent_height", "latent_width"], FLOAT32)
+    root, x = Module(graph, weights), (latents / config.scaling_factor + (config.shift_factor or 0.0)).cast(dtype)
+    x = vae.decode(root, config, x) if isinstance(config, vae.VaeConfig) else taesd.decode(root, config, x)
+    image = x.cast(FLOAT32)
+    pixels = ((image * 0.5 + 0.5).op("Clip", 0.0, 1.0) * 255.0).op("Round").transpose(0, 2, 3, 1)
+    graph.output("pixels", pixels.cast(UINT8), ["batch", "height", "width", 3])
+    graph.output("image", image, ["batch", 3, "height", "width"])
+    graph.checksum(image)
+    return graph
+
+
+def image_encoder(
+    config: AutoencoderConfig, weights: Weights, dtype: np.dtype[Any], sides: tuple[int, int]
+) -> GraphBuilder:
+    """Pixels, split by latent cell, to the latents' mean and then, for a VAE, their log variance."""
+    graph = GraphBuilder("image_encoder", dtype, batch=BATCH, latent_height=sides, latent_width=sides)
+    scale, channels = config.scale, config.latent_channels
+    cells = graph.input("cells", ["batch", "latent_height", scale, "latent_width", scale * 3], UINT8).cast(FLOAT32)
+    image = (cells / 255.0 * 2.0 - 1.0).cast(dtype).reshape(0, cells.dims(1) * scale, -1, 3).transpose(0, 3, 1, 2)
+    root = Module(graph, weights)
+    x = vae.encode(root, config, image) if isinstance(config, vae.VaeConfig) else taesd.encode(root, config, image)
+    x = x.cast(FLOAT32)
+    parts = [(x.slice(1, 0, channels) - (config.shift_factor or 0.0)) * config.scaling_factor]
+    if isinstance(config, vae.VaeConfig):
+        parts.append(x.slice(1, channels).op("Clip", -30.0, 20.0) + 2 * math.log(config.scaling_factor))
+    graph.output("moments", concat(parts, 1), ["batch", len(parts) * channels, "latent_height", "latent_width"])
+    graph.checksum(x)
+    return graph

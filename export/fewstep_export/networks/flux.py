@@ -1,0 +1,128 @@
+"""FLUX.1's transformer, as a per-request and a per-step graph."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from fewstep.errors import CheckpointError
+from fewstep.manifest.graphs import Positive
+from fewstep.settings import MAX_SEQUENCE_LENGTH
+from fewstep_export.configs import Config
+from fewstep_export.graph import FLOAT16, FLOAT32, GraphBuilder, Value, concat
+from fewstep_export.layers import Module, silu, sinusoidal
+from fewstep_export.modulation import Modulations
+from fewstep_export.networks import EVALUATIONS, ROWS
+from fewstep_export.networks.joint import BLOCK, FINAL, TIME_FEATURES, Blocks
+from fewstep_export.weights import Weights
+
+PATCH = 2
+SIDES = (PATCH, 384)
+TOKENS = (1, MAX_SEQUENCE_LENGTH)
+ROPE_BASE = 10_000
+# The trained residual streams pass 65,504. Held at this fraction, they have room up to 2 million.
+FP16_GAIN = 2.0**-5
+
+
+class FluxConfig(Config, frozen=True):
+    patch_size: Literal[1] = 1
+    in_channels: Positive = 64
+    out_channels: Positive | None = None
+    num_layers: Positive = 19
+    num_single_layers: Positive = 38
+    attention_head_dim: Positive = 128
+    num_attention_heads: Positive = 24
+    joint_attention_dim: Positive = 4096
+    pooled_projection_dim: Positive = 768
+    guidance_embeds: bool = False
+    axes_dims_rope: tuple[Positive, Positive, Positive] = (16, 56, 56)
+
+    @property
+    def width(self) -> int:
+        return self.num_attention_heads * self.attention_head_dim
+
+
+def flux(config: FluxConfig, weights: Weights, dtype: np.dtype[Any]) -> list[GraphBuilder]:
+    if sum(config.axes_dims_rope) != config.attention_head_dim or any(size % 2 for size in config.axes_dims_rope):
+        raise CheckpointError(f"axes_dims_rope is {config.axes_dims_rope}; even sizes must add up to one head.")
+    layout: dict[str, Sequence[str]] = {
+        f"transformer_blocks.{index}.{norm}": BLOCK
+        for index in range(config.num_layers)
+        for norm in ("norm1", "norm1_context")
+    }
+    layout |= {f"single_transformer_blocks.{index}.norm": BLOCK[:3] for index in range(config.num_single_layers)}
+    modulations = Modulations(layout | {"norm_out": FINAL}, config.width)
+    return [build(config, modulations, weights, dtype) for build in (_conditioning, _denoiser)]
+
+
+def _conditioning(config: FluxConfig, modulations: Modulations, weights: Weights, dtype: np.dtype[Any]) -> GraphBuilder:
+    graph = GraphBuilder("conditioning", dtype, rows=ROWS, evaluations=EVALUATIONS, tokens=TOKENS)
+    root, width, joint = Module(graph, weights), config.width, config.joint_attention_dim
+    embedders, pooled = root["time_text_embed"], config.pooled_projection_dim
+    context = root["context_embedder"].linear(graph.input("t5_hidden", ["rows", "tokens", joint]), joint, width)
+    prompt = embedders["text_embedder"].embedder(graph.input("clip_l_pooled", ["rows", pooled]), pooled, width)
+    if config.guidance_embeds:
+        scales = sinusoidal(graph.input("guidance", ["rows"], FLOAT32) * 1000.0, TIME_FEATURES)
+        prompt += embedders["guidance_embedder"].embedder(scales, TIME_FEATURES, width)
+    timesteps = sinusoidal(graph.input("timesteps", ["evaluations"], FLOAT32), TIME_FEATURES)
+    time = embedders["timestep_embedder"].embedder(timesteps, TIME_FEATURES, width)
+    modulation = modulations.compute(root, silu(time.unsqueeze(1) + prompt).reshape(-1, width))
+    graph.output("context", context, ["rows", "context_tokens", width])
+    graph.output("modulation", modulation, ["evaluation_rows", modulations.size])
+    graph.checksum(context, modulation)
+    return graph
+
+
+def _denoiser(config: FluxConfig, modulations: Modulations, weights: Weights, dtype: np.dtype[Any]) -> GraphBuilder:
+    graph = GraphBuilder("denoiser", dtype, rows=ROWS, latent_height=SIDES, latent_width=SIDES, context_tokens=TOKENS)
+    root, width, channels = Module(graph, weights), config.width, config.in_channels // PATCH**2
+    shape: list[int | str] = ["rows", channels, "latent_height", "latent_width"]
+    latents, context = graph.input("latents", shape, FLOAT32), graph.input("context", ["rows", "context_tokens", width])
+    parts = modulations.split(graph.input("modulation", ["rows", modulations.size]))
+    down, across = latents.dims(2) / PATCH, latents.dims(3) / PATCH
+    blocks = Blocks(
+        config.num_attention_heads,
+        config.attention_head_dim,
+        qk_norm=True,
+        gain=FP16_GAIN if dtype == FLOAT16 else 1.0,
+        rotate=_rotation(config, down, across, context.dims(1)),
+    )
+
+    patches = latents.cast(dtype).reshape(0, channels, down, PATCH, across, PATCH).transpose(0, 2, 4, 1, 3, 5)
+    x = root["x_embedder"].linear(patches.reshape(0, -1, config.in_channels), config.in_channels, width)
+    x, context, tokens = blocks.scaled(x), blocks.scaled(context), x.dims(1)
+    for index in range(config.num_layers):
+        block = root["transformer_blocks"][index]
+        x, context = blocks.joint(block, x, context, parts[block["norm1"].name], parts[block["norm1_context"].name])
+    x = concat([x, context], 1)
+    for index in range(config.num_single_layers):
+        block = root["single_transformer_blocks"][index]
+        x = blocks.parallel(block, x, parts[block["norm"].name])
+
+    x = root["proj_out"].linear(blocks.modulate(x.slice(1, 0, tokens), parts["norm_out"]), width, config.in_channels)
+    cells = x.reshape(0, down, across, channels, PATCH, PATCH).transpose(0, 3, 1, 4, 2, 5)
+    graph.output("prediction", cells.reshape(latents.dims(0, 4)).cast(FLOAT32), shape)
+    return graph
+
+
+def _rotation(config: FluxConfig, down: Value, across: Value, words: Value) -> Callable[[Value], Value]:
+    """Rotary positions (Su et al. 2021) for image tokens and then text tokens, which all stand at the origin."""
+    graph, size, sizes = down.graph, config.attention_head_dim, config.axes_dims_rope
+    frequencies = np.concatenate([float(ROPE_BASE) ** -(np.arange(part) // 2 * 2 / part) for part in sizes])
+    # A feature turns with one axis, and the first of each pair has the sine's sign flipped.
+    turning = frequencies * np.tile([-1, 1], size // 2) * (np.repeat(range(3), sizes) == np.array([[1], [2]]))
+    by_row, by_column = np.arange(SIDES[1] // PATCH)[:, None] * turning[:, None]
+
+    def table(function: np.ufunc, op_type: str) -> Value:
+        rows = graph.constant(function(by_row), graph.dtype).slice(0, 0, down).unsqueeze(1)
+        grid = rows.op(op_type, graph.constant(function(by_column), graph.dtype).slice(0, 0, across))
+        text = graph.constant(function(np.zeros((1, size))), graph.dtype).expand(words, size)
+        return concat([grid.reshape(-1, size), text], 0).unsqueeze(1)
+
+    cosines, sines = table(np.cos, "Mul"), table(np.sin, "Add")
+
+    def rotate(heads: Value) -> Value:
+        pairs = heads.reshape(0, 0, 0, size // 2, 2)
+        return heads * cosines + concat([pairs.slice(4, 1), pairs.slice(4, 0, 1)], 4).reshape(0, 0, 0, size) * sines
+
+    return rotate
