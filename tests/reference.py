@@ -32,6 +32,10 @@ def reference_pipeline(checkpoint, *, t5=True):
     dropped = {} if t5 else {"text_encoder_3": None, "tokenizer_3": None}
     pipeline = diffusers.DiffusionPipeline.from_pretrained(checkpoint, dtype=torch.float32, **dropped)
     pipeline.set_progress_bar_config(disable=True)
+    # With clip_skip, StableDiffusionPipeline looks for a level of CLIP that transformers no longer has.
+    vars(pipeline.text_encoder).setdefault(
+        "text_model", getattr(pipeline.text_encoder, "text_model", pipeline.text_encoder)
+    )
     return pipeline
 
 

@@ -72,15 +72,19 @@ def _padded(array: NDArray[np.uint8], picture: Settings) -> NDArray[np.uint8]:
     return np.pad(array, margins[: array.ndim], "edge")
 
 
+def tile_starts(cells: int, tile: int) -> range:
+    return range(0, cells, tile * 3 // 4)
+
+
 def _tiled(run: Callable[[slice, slice], Floats], cells: Sequence[int], tile: int, scale: int) -> Floats:
     """Work on tiles that overlap by a quarter, and fade each into the ones above and to its left, as diffusers does."""
-    stride = max(1, tile * 3 // 4)
+    stride = tile_starts(0, tile).step
     kept, overlap = stride * scale, (tile - stride) * scale
     bands: list[Floats] = []
     above: list[Floats] = []
-    for top in range(0, cells[0], stride):
+    for top in tile_starts(cells[0], tile):
         row: list[Floats] = []
-        for left in range(0, cells[1], stride):
+        for left in tile_starts(cells[1], tile):
             piece = np.array(run(slice(top, top + tile), slice(left, left + tile)))
             if above:
                 _fade(above[len(row)].swapaxes(2, 3), piece.swapaxes(2, 3), overlap)

@@ -1,10 +1,12 @@
 """Which pictures go through the networks together, and the noise that they start from."""
 
 from collections.abc import Hashable, Sequence
+from itertools import product
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from fewstep.autoencoder import tile_starts
 from fewstep.errors import RequestError
 from fewstep.manifest.model import Latent
 from fewstep.networks import Networks
@@ -24,23 +26,34 @@ def batch_key(picture: Settings, plan: Plan) -> Hashable:
 
 def batch_size(networks: Networks, latent: Latent, picture: Settings) -> int:
     """Return how many pictures like this one go through the networks at once."""
-    scale = latent.scale
+    largest = _largest_batch(networks, latent, picture.width, picture.height)
+    sides = picture.width // latent.scale, picture.height // latent.scale
+    if picture.vae_tiling and max(sides) > latent.tile:
+        extents = (
+            {min(latent.tile, side - at) * latent.scale for at in tile_starts(side, latent.tile)} for side in sides
+        )
+        largest = min(largest, *(_largest_batch(networks, latent, w, h, "a tile of ") for w, h in product(*extents)))
+    return max(1, min(largest, MAX_BATCH, BATCH_PIXELS // (picture.width * picture.height)))
+
+
+def _largest_batch(networks: Networks, latent: Latent, width: int, height: int, what: str = "") -> int:
     profiles = networks.backend.shape_ranges(networks.graphs["decoder"])
     spans = [
-        [[cells * scale for cells in ranges[f"latent_{side}"]] for side in ("width", "height")] for ranges in profiles
+        [[cells * latent.scale for cells in ranges[f"latent_{side}"]] for side in ("width", "height")]
+        for ranges in profiles
     ]
     batches = [
         ranges["batch"][1]
         for ranges, (widths, heights) in zip(profiles, spans, strict=True)
-        if widths[0] <= picture.width <= widths[1] and heights[0] <= picture.height <= heights[1]
+        if widths[0] <= width <= widths[1] and heights[0] <= height <= heights[1]
     ]
     if not batches:
-        size = f"{picture.width}x{picture.height}"
+        size = f"{width}x{height}"
         built = ", ".join(" to ".join(dict.fromkeys(f"{w}x{h}" for w, h in zip(*span, strict=True))) for span in spans)
         raise RequestError(
-            f"The engines are for {built}, not {size}. Use one of those, or run `fewstep build --size {size}`."
+            f"The engines are for {built}, not {what}{size}. Use one of those, or run `fewstep build --size {size}`."
         )
-    return max(1, min(max(batches), MAX_BATCH, BATCH_PIXELS // (picture.width * picture.height)))
+    return max(batches)
 
 
 def draw_noise(
@@ -60,7 +73,15 @@ def draw_noise(
     if pictures[0].mask_image and latent.variational:
         draw()  # diffusers also encodes the masked image, which only inpainting networks read
     last = max((term.index for terms in plan.sums for term in terms if term.source == "noise"), default=0)
-    return drawn | {("noise", index): draw() for index in range(1, last + 1)}
+    return drawn | {("noise", index): _unpacked(latent, draw()) for index in range(1, last + 1)}
+
+
+def _unpacked(latent: Latent, noise: NDArray[np.float32]) -> NDArray[np.float32]:
+    if not latent.packed:
+        return noise
+    count, channels, height, width = noise.shape
+    patches = noise.reshape(count, height // latent.patch, width // latent.patch, channels, latent.patch, latent.patch)
+    return patches.transpose(0, 3, 1, 4, 2, 5).reshape(noise.shape)
 
 
 def checked_latents(latents: ArrayLike, latent: Latent, pictures: Sequence[Settings]) -> NDArray[np.float32]:

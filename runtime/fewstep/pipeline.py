@@ -179,7 +179,7 @@ class Pipeline:
         return list(map(restored, self.autoencoder.decode(latents, tiled=pictures[0].vae_tiling), pictures))
 
     def _plan(self, picture: Settings) -> Plan:
-        return plan_for(self.bundle, picture, self.precision)
+        return plan_for(self.bundle, picture)
 
     @contextmanager
     def _stage(self, timings: Counter[str], name: str) -> Iterator[list[tuple[str, Tensor]]]:

@@ -8,7 +8,7 @@ import msgspec
 from fewstep.bundle import Bundle
 from fewstep.errors import BundleError
 from fewstep.sampling.plan import MAX_TERMS, Plan
-from fewstep.sampling.samplers import sampler_plan
+from fewstep.sampling.requests import requested_plan
 from fewstep.settings import Settings
 
 _REFIT = "Fit it again with `fewstep tune`."
@@ -16,15 +16,7 @@ _REFIT = "Fit it again with `fewstep tune`."
 
 def plan_for(bundle: Bundle, picture: Settings, precision: str = "") -> Plan:
     if picture.plan is None:
-        return sampler_plan(
-            bundle.manifest.schedule,
-            picture.sampler,
-            picture.schedule,
-            picture.num_inference_steps,
-            picture.shift,
-            picture.sigmas,
-            picture.guidance_scale,
-        )
+        return requested_plan(bundle.manifest, picture)
     fitted = bundle.manifest.plans[picture.plan]
     if fitted.denoiser_digest != bundle.manifest.graphs["denoiser"].digest:
         raise BundleError(f"Plan {picture.plan!r} was fitted to another model than this bundle's. {_REFIT}")

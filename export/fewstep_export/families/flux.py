@@ -26,7 +26,7 @@ def flux(source: Source) -> Model:
 
     encoders = [source.clip("clip_l", 0, clip, None, "plain"), source.t5(1, t5)]
     denoisers = network.flux(transformer, source.weights("transformer"), source.dtype)
-    latent, graphs = source.latent_space(vae, network.PATCH, network.SIDES)
+    latent, graphs = source.latent_space(vae, network.PATCH, network.SIDES, packed=True)
     # Of the published models, only the four-step one has no guidance embedding.
     steps, scale = (28, 3.5) if transformer.guidance_embeds else (4, 0.0)
     guidance: Guidance = "embedded" if transformer.guidance_embeds else "none"

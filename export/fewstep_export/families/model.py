@@ -75,13 +75,15 @@ class Source:
         return self.checkpoint.config("vae", VaeConfig)
 
     def latent_space(
-        self, vae: AutoencoderConfig, patch: int, sides: tuple[int, int]
+        self, vae: AutoencoderConfig, patch: int, sides: tuple[int, int], *, packed: bool = False
     ) -> tuple[Latent, list[GraphBuilder]]:
         """Describe the latents, and return the graphs that take them to and from pixels and from step to step."""
         weights, channels = self.weights("vae"), vae.latent_channels
         any_tile = (1, sides[1])
         coders = [build(vae, weights, self.dtype, any_tile) for build in (decoder, image_encoder)]
-        latent = Latent(channels, vae.scale, patch, max(4, vae.sample_size // vae.scale), isinstance(vae, VaeConfig))
+        latent = Latent(
+            channels, vae.scale, patch, max(4, vae.sample_size // vae.scale), isinstance(vae, VaeConfig), packed
+        )
         return latent, [step(channels, sides), blend(channels, sides), *coders]
 
 

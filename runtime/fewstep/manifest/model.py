@@ -20,6 +20,7 @@ class Latent(Record, frozen=True):
     patch: Positive  # the sides of a latent are multiples of this
     tile: Positive  # the side of a tile, in cells, when the VAE works in tiles
     variational: bool  # whether encoding a picture draws noise
+    packed: bool = False  # whether diffusers holds latents patch by patch, and so draws each step's noise in that order
 
 
 # How the guidance scale acts: through a second pass, as an input of the network, or not at all.
