@@ -11,7 +11,7 @@ from fewstep.files import new_directory, require_disk_space
 from fewstep.manifest import FORMAT_VERSION, FloatPrecision, Manifest
 from fewstep.manifest.model import Defaults, TextEncoder
 from fewstep.progress import progress_bar
-from fewstep.settings import checked_defaults
+from fewstep.settings import overridden_defaults
 from fewstep.version import __version__
 from fewstep_export.checkpoint import INDEX, Checkpoint
 from fewstep_export.families import FAMILIES
@@ -49,7 +49,7 @@ def export(
 
         builders = [*(encoder.graph for encoder in parts.encoders), *parts.graphs]
         ranges = next(builder.ranges for builder in builders if builder.name == "denoiser")
-        chosen = checked_defaults(parts.defaults, overrides, parts.schedule, parts.latent, ranges)
+        chosen = overridden_defaults(parts.defaults, overrides, parts.schedule, parts.latent, ranges)
         total = sum(weight_bytes(builder.model()) for builder in builders)
         require_disk_space(root, total)
         with progress_bar("Exporting", total, show=progress, unit="B") as bar:

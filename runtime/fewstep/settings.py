@@ -108,7 +108,7 @@ def resolve(manifest: Manifest, prompt: Texts, options: Options) -> list[Setting
     given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
     plan = checks.choice("plan", given["plan"], manifest.plans) if "plan" in given else None
     edit = _edit(manifest, given)
-    shared = (
+    shared: dict[str, Any] = (
         edit
         | _sampling(manifest, manifest.plans[plan].defaults if plan else manifest.defaults, given | edit)
         | _skip_guidance(manifest, given)
@@ -119,7 +119,7 @@ def resolve(manifest: Manifest, prompt: Texts, options: Options) -> list[Setting
     prompts = _texts("prompt", prompt, len(prompt) if isinstance(prompt, list | tuple) else 1)
     copies = checks.integer("num_images_per_prompt", given.get("num_images_per_prompt", 1), 1, MAX_PICTURES)
     count = checks.integer("The number of pictures", len(prompts) * copies, 1, MAX_PICTURES)
-    texts = {
+    texts: dict[str, list[Any]] = {
         name: _texts(name, given[name], len(prompts)) if name in given else [None] * len(prompts)
         for name in ("prompt_2", "prompt_3", "negative_prompt", "negative_prompt_2", "negative_prompt_3")
     }
@@ -138,7 +138,7 @@ def resolve(manifest: Manifest, prompt: Texts, options: Options) -> list[Setting
     return pictures
 
 
-def checked_defaults(
+def overridden_defaults(
     defaults: Defaults, overrides: Mapping[str, Any], trained: Schedule, latent: Latent, ranges: Ranges
 ) -> Defaults:
     """Replace some of a bundle's defaults, and check them against its schedule and its denoiser's ranges."""
@@ -147,18 +147,23 @@ def checked_defaults(
     schedules = schedules_for(trained, sampler)
     # A checkpoint's Karras sigmas do not bind a sampler that has none.
     schedule = values.schedule if "schedule" in overrides or values.schedule in schedules else schedules[0]
-    shift = None if values.shift is None else checks.number("shift", values.shift, 0.01, 100)
-    if shift not in (None, 1) and not isinstance(trained, FlowSchedule):
-        raise RequestError(f"shift is {shift}, and only flow models (SD3, FLUX) have one. Leave it out.")
-    return Defaults(
+    checks.choice(f"The schedule of {sampler}", schedule, schedules)
+    checked = checked_defaults(msgspec.structs.replace(values, schedule=schedule), latent, ranges)
+    if checked.shift not in (None, 1) and not isinstance(trained, FlowSchedule):
+        raise RequestError(f"shift is {checked.shift}, and only flow models (SD3, FLUX) have one. Leave it out.")
+    return checked
+
+
+def checked_defaults(values: Defaults, latent: Latent, ranges: Ranges) -> Defaults:
+    """Check the numbers among the settings that a bundle has defaults for, given its denoiser's ranges."""
+    return msgspec.structs.replace(
+        values,
         width=_side("width", values.width, latent, ranges),
         height=_side("height", values.height, latent, ranges),
         num_inference_steps=checks.integer("num_inference_steps", values.num_inference_steps, 1, MAX_STEPS),
         guidance_scale=checks.number("guidance_scale", values.guidance_scale, 0, MAX_GUIDANCE),
-        sampler=sampler,
         max_sequence_length=checks.integer("max_sequence_length", values.max_sequence_length, 1, MAX_SEQUENCE_LENGTH),
-        schedule=checks.choice(f"The schedule of {sampler}", schedule, schedules),
-        shift=shift,
+        shift=None if values.shift is None else checks.number("shift", values.shift, 0.01, 100),
     )
 
 
@@ -170,7 +175,7 @@ def _sampling(manifest: Manifest, defaults: Defaults, given: dict[str, Any]) -> 
             raise RequestError("sigmas is for flow models (SD3, FLUX). Give num_inference_steps and a schedule.")
         overrides["num_inference_steps"] = len(sigmas)
     latent = manifest.latent
-    chosen = checked_defaults(defaults, overrides, manifest.schedule, latent, manifest.graphs["denoiser"].ranges)
+    chosen = overridden_defaults(defaults, overrides, manifest.schedule, latent, manifest.graphs["denoiser"].ranges)
     image_tokens = chosen.width * chosen.height // (latent.scale * latent.patch) ** 2
     shift = default_shift(manifest.schedule, image_tokens) if chosen.shift is None else chosen.shift
     return msgspec.structs.asdict(chosen) | {"shift": shift, "sigmas": sigmas}

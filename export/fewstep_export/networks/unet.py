@@ -181,11 +181,11 @@ class _Denoiser:
                 skips.append((x, channels))
         for layer in range(2):
             x = self._layer(root["mid_block"], layer, x, channels, levels[-1], attends=layer == 0)
-        for index, (level, kind) in enumerate(zip(levels[::-1], config.up_block_types, strict=True)):
+        for index, (level, up_kind) in enumerate(zip(levels[::-1], config.up_block_types, strict=True)):
             block = root["up_blocks"][index]
             for layer in range(config.layers_per_block + 1):
                 skip, more = skips.pop()
-                x = self._layer(block, layer, concat([x, skip], 1), channels + more, level, "CrossAttn" in kind)
+                x = self._layer(block, layer, concat([x, skip], 1), channels + more, level, "CrossAttn" in up_kind)
                 channels = level.channels
             if skips:
                 x = block["upsamplers.0.conv"].conv(_upsampled(x, like=skips[-1][0]), channels, channels)

@@ -1,7 +1,6 @@
 """What a sampler runs against in place of the model."""
 
 import math
-from collections.abc import Container
 from typing import NamedTuple
 
 from fewstep.manifest.schedules import BetaSchedule, Schedule
@@ -12,7 +11,7 @@ NOISE, IMAGE = Mix.of("noise", 0), Mix.of("image", 0)
 
 class SkipGuidance(NamedTuple):
     scale: float = 0.0
-    evaluations: Container[int] = ()
+    evaluations: tuple[int, ...] = ()
 
 
 class _Call(NamedTuple):
