@@ -104,6 +104,7 @@ def _compile(
             parser = library.trt.OnnxParser(network, library.logger)
             if not parser.parse(bundle.path(graph.model).read_bytes(), str(bundle.path(graph.weights or graph.model))):
                 return False
+            _require_device_tensors(network)
             if library.is_rtx:
                 from polygraphy.backend.tensorrt_rtx import CreateConfigRTX
 
@@ -130,6 +131,13 @@ def _polygraphy(library: Library) -> Any:
         raise BackendError(f"This process has built with another TensorRT than {library}. Build in a new process.")
     util.TRT_LOGGER = library.logger
     return tools
+
+
+def _require_device_tensors(network: Any) -> None:
+    """TensorRT wants a tensor whose values decide a shape in host memory, and the back end keeps none there."""
+    tensors = [*map(network.get_input, range(network.num_inputs)), *map(network.get_output, range(network.num_outputs))]
+    if names := [tensor.name for tensor in tensors if tensor.is_shape_tensor]:
+        raise BackendError(f"The values of {names[0]} decide a shape, which engines do not allow. Use another back end.")
 
 
 def _allow_unfused_attention(trt: Any, network: Any) -> None:

@@ -46,7 +46,6 @@ class OnnxRuntimeCudaBackend(CudaBackend):
     def __init__(self, bundle: Bundle, device: str) -> None:
         super().__init__(device)
         self._bundle = bundle
-        self.programs: list[_Session] = []
 
     def load(self, graph: Graph) -> "_Session":
         options = {
@@ -64,21 +63,17 @@ class OnnxRuntimeCudaBackend(CudaBackend):
                 f"onnxruntime {ort.__version__} could not start its CUDA provider, for the reason that it printed. "
                 "Check the driver with `fewstep doctor`."
             )
-        self.programs.append(_Session(self, session, graph))
-        return self.programs[-1]
-
-    def close(self) -> None:
-        for program in list(self.programs):  # a session must not outlive its stream
-            program.close()
-        super().close()
+        return _Session(self, session, graph)
 
 
 class _Session:
-    def __init__(self, backend: OnnxRuntimeCudaBackend, session: ort.InferenceSession, graph: Graph) -> None:
-        self._backend, self._cuda, self._session, self._graph = backend, backend.cuda, session, graph
+    def __init__(self, backend: CudaBackend, session: ort.InferenceSession, graph: Graph) -> None:
+        self._cuda, self._index, self._loaded = backend.cuda, backend.index, backend.programs
+        self._session, self._graph = session, graph
+        self._loaded.add(self)
 
     def run(self, inputs: Mapping[str, DeviceArray]) -> dict[str, DeviceArray]:
-        cuda, index = self._cuda, self._backend.index
+        cuda, index = self._cuda, self._index
         with cuda.current():
             # A view of some rows may lack the alignment that its kernels assume.
             aligned = {name: cuda.clone(x) if x.address % ALIGNMENT else x for name, x in inputs.items()}
@@ -106,8 +101,8 @@ class _Session:
         return outputs
 
     def close(self) -> None:
-        if self in self._backend.programs:
-            self._backend.programs.remove(self)
+        if self in self._loaded:
+            self._loaded.remove(self)
             with self._cuda.current():
                 with suppress(DeviceError):
                     self._cuda.peak_memory()

@@ -50,6 +50,10 @@ class Engine(Record, frozen=True):
     scratch: int  # bytes of device memory while it runs, beyond its weights
     kernels: Kernels
 
+    def __post_init__(self) -> None:
+        if len(self.profiles) != max(len(self.sizes), 1):
+            raise ValueError(f"an engine has {len(self.sizes)} sizes and {len(self.profiles)} profiles")
+
 
 def parse_gpu(gpu: str) -> int:
     """Return the compute capability that a name such as "sm89" stands for."""

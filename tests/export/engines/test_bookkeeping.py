@@ -153,6 +153,13 @@ def test_a_bad_request_is_refused_at_the_start(trt, bundle_copy, arguments, mess
     assert not engine_files(bundle_copy)
 
 
+def test_an_ignored_precision_and_unfused_attention_are_reported(trt, bundle_copy):
+    add_variant(bundle_copy, "int8")
+    warnings = run("build", bundle_copy, "--precision", "int8", "--no-check").stderr  # the double lists no kernels
+    assert "none of the denoiser's products runs in int8" in warnings
+    assert "attention is not fused" in warnings
+
+
 def test_on_a_gpu_each_engine_is_compared_with_its_graph(trt, bundle_copy):
     report = quick_build(bundle_copy, check=True)
     assert report.errors.keys() == report.engines.keys()

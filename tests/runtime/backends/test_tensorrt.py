@@ -1,5 +1,6 @@
 """The tensorrt back end through the whole pipeline: on test doubles of TensorRT and CUDA, and on a GPU."""
 
+import gc
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -225,6 +226,25 @@ def test_every_failure_gives_tensorrts_reason_and_leaves_the_pipeline_usable(bui
         assert not isinstance(raised.value, DeviceError)
         trt.failing.clear()
         assert worst_psnr([pipeline.generate(prompt, **options)], expected[1:2]) >= 70
+
+
+def test_a_pipeline_that_is_dropped_frees_the_gpu(built, driver):
+    fewstep.load(built, backend="tensorrt").generate("a fox", **QUICK)
+    gc.collect()
+    driver.require_all_released()
+
+
+def test_an_input_of_fixed_shape_is_copied_only_when_it_changes(built, backend, driver):
+    clip = backend.load(graph := Bundle(built).graphs()["clip_l"])
+    ids = backend.upload(np.ones((1, graph.inputs["ids"].shape[1]), np.int32))
+    skips = [backend.upload(np.array([skip], np.int32)) for skip in (0, 1)]
+    copies, states = [], []
+    for at in (0, 0, 1, 0):
+        driver.calls.clear()
+        states.append(backend.download(clip.run({"ids": ids, "clip_skip": skips[at]})["hidden"]))
+        copies.append(driver.calls.count("cuMemcpyDtoDAsync"))
+    assert [count - copies[1] for count in copies] == [1, 0, 1, 1]
+    assert [np.array_equal(state, states[0]) for state in states] == [True, True, False, True]
 
 
 def test_too_little_memory_shows_at_load(built, driver):

@@ -1,11 +1,12 @@
 """The part of a back end that moves tensors, for those whose tensors are `DeviceArray`s."""
 
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
 from numpy.typing import NDArray
 
-from fewstep.backends.base import Backend
+from fewstep.backends.base import Backend, Program
 from fewstep.backends.cuda.device import Device, DeviceArray
 
 
@@ -14,6 +15,9 @@ class CudaBackend(Backend):
         self.device = device
         self.index = int(device.removeprefix("cuda:"))
         self.cuda = Device(self.index)
+        self.programs: set[Any] = set()  # each removes itself as it closes
+        # Also for a back end that is dropped, or still open at exit: native objects must go in a certain order.
+        self._release = weakref.finalize(self, _release, self.programs, self.cuda)
 
     def upload(self, array: NDArray[Any]) -> DeviceArray:
         with self.cuda.current():
@@ -43,4 +47,10 @@ class CudaBackend(Backend):
             return self.cuda.peak_memory()
 
     def close(self) -> None:
-        self.cuda.close()
+        self._release()
+
+
+def _release(programs: set[Program], cuda: Device) -> None:
+    for program in list(programs):
+        program.close()
+    cuda.close()

@@ -21,7 +21,7 @@ class TensorRTBackend(CudaBackend):
         self._bundle, self._library = bundle, library
         self._engines = {engine.graph_digest: engine for engine in engines}
         self._sizes, self._batch = covered(engines)
-        self._scratch = Scratch(self.cuda)
+        self._scratch = Scratch(self.cuda, self.programs)
 
     def load(self, graph: Graph) -> EngineProgram:
         record = self._record(graph)
@@ -45,12 +45,6 @@ class TensorRTBackend(CudaBackend):
             if not record.sizes or record.sizes[at] in self._sizes
         ]
         return [r | {"batch": (1, min(r["batch"][1], self._batch))} if "batch" in r else r for r in profiles]
-
-    def close(self) -> None:
-        with suppress(DeviceError):
-            for program in list(self._scratch.users):
-                program.close()
-        super().close()
 
     def _record(self, graph: Graph) -> Engine:
         if graph.digest not in self._engines:

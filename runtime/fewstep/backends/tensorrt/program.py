@@ -22,22 +22,25 @@ MAX_SHAPES = 8
 class Scratch:
     """Activation memory. Engines run one after another on one stream, so all can use the same."""
 
-    def __init__(self, cuda: Device) -> None:
-        self._cuda = cuda
-        self.users: dict[EngineProgram, int] = {}  # the loaded engines, and the bytes that each needs
+    def __init__(self, cuda: Device, users: "set[EngineProgram]") -> None:
+        self._cuda, self.users = cuda, users
         self._block: DeviceArray | None = None
 
     def reserve(self) -> tuple[int, int]:
         """Return the address and size of a block that is as large as the loaded engines need, and no larger."""
         self.release_if_unfit()
         if self._block is None:
-            self._block = self._cuda.empty([max(self.users.values())], "uint8")
+            self._block = self._cuda.empty([self._needed], "uint8")
         return self._block.address, self._block.nbytes
 
     def release_if_unfit(self) -> None:
-        if self._block is not None and self._block.nbytes != max(self.users.values(), default=None):
+        if self._block is not None and self._block.nbytes != self._needed:
             self._block = None
             self._cuda.trim()
+
+    @property
+    def _needed(self) -> int:
+        return max((user.scratch_bytes for user in self.users), default=0)
 
 
 @dataclass
@@ -81,7 +84,8 @@ class EngineProgram:
             if saved := read_cache(self._cache_name):
                 self._kernels.deserialize(saved)  # it refuses another GPU's or driver's, and stays empty
             self._config.set_runtime_cache(self._kernels)
-        scratch.users[self] = self._engine.device_memory_size_v2
+        self.scratch_bytes: int = self._engine.device_memory_size_v2
+        scratch.users.add(self)
 
     def run(self, inputs: Mapping[str, DeviceArray]) -> dict[str, DeviceArray]:
         with self._cuda.current():
@@ -99,14 +103,14 @@ class EngineProgram:
             return {name: self._cuda.clone(shape.buffers[name]) for name in self._graph.outputs}
 
     def close(self) -> None:
-        if self._scratch.users.pop(self, None) is None:
+        if self not in self._scratch.users:
             return
+        self._scratch.users.remove(self)
         with suppress(DeviceError), self._cuda.current():
             try:
                 self._cuda.synchronize()  # a context must outlive its work
                 self._cuda.peak_memory()
-                if self._kernels is not None and self._shapes:
-                    write_cache(self._cache_name, bytes(self._kernels.serialize()))
+                self._save_kernels()
             finally:
                 for shape in self._shapes.values():
                     self._forget_graph(shape)
@@ -121,8 +125,12 @@ class EngineProgram:
 
     @property
     def _cache_name(self) -> str:
-        # Kernels depend on a graph's structure, not on its weights.
-        return f"tensorrt/{self._record.target.key}-{self._graph.model.digest}.kernels"
+        return f"tensorrt/{self._record.target.key}-{self._graph.digest}.kernels"
+
+    def _save_kernels(self) -> None:
+        compiled = self._kernels.serialize() if self._kernels is not None and self._shapes else None
+        if compiled is not None and bytes(compiled) != read_cache(self._cache_name):
+            write_cache(self._cache_name, bytes(compiled))
 
     def _launch(self, shape: _Shape) -> None:
         def enqueue() -> bool:
@@ -182,7 +190,7 @@ class EngineProgram:
             if isinstance(dim, str)
         }
         for index, profile in enumerate(self._record.profiles):
-            if all(low <= sizes[dim] <= high for dim, (low, high) in profile.items()):
+            if all(low <= sizes[dim] <= high for dim, (low, high) in profile.items() if dim in sizes):
                 return index
         given = ", ".join(f"{dim} {size}" for dim, size in sizes.items())
         raise RequestError(
