@@ -137,7 +137,9 @@ def _require_device_tensors(network: Any) -> None:
     """TensorRT wants a tensor whose values decide a shape in host memory, and the back end keeps none there."""
     tensors = [*map(network.get_input, range(network.num_inputs)), *map(network.get_output, range(network.num_outputs))]
     if names := [tensor.name for tensor in tensors if tensor.is_shape_tensor]:
-        raise BackendError(f"The values of {names[0]} decide a shape, which engines do not allow. Use another back end.")
+        raise BackendError(
+            f"The values of {names[0]} decide a shape, which engines do not allow. Use another back end."
+        )
 
 
 def _allow_unfused_attention(trt: Any, network: Any) -> None:

@@ -27,7 +27,9 @@ def pack(
     precision = precision or source.precisions[0]
     variants = {name: variant for name, variant in source.manifest.variants.items() if name == precision}
     engines = _engines(source, precision, gpu)
-    manifest = msgspec.structs.replace(source.manifest, variants=variants, engines=engines, packed=precision)
+    manifest = msgspec.structs.replace(
+        source.manifest, variants=variants, statistics=None, engines=engines, packed=precision
+    )
     files = set(files_in([manifest.encoders, manifest.plans, engines]))
     total = sum(file.size for file in files)
     with new_directory(Path(out).expanduser()) as root, progress_bar("Packing", total, show=progress, unit="B") as bar:

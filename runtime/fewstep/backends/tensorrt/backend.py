@@ -1,13 +1,12 @@
 """Engines on one GPU, with one stream and one block of scratch memory between them."""
 
 from collections.abc import Collection, Sequence
-from contextlib import suppress
 
 from fewstep.backends.cuda import CudaBackend
 from fewstep.backends.tensorrt.library import Library
 from fewstep.backends.tensorrt.program import EngineProgram, Scratch
 from fewstep.bundle import Bundle
-from fewstep.errors import BackendError, DeviceError
+from fewstep.errors import BackendError
 from fewstep.manifest import Graph
 from fewstep.manifest.engines import Engine, covered
 from fewstep.manifest.graphs import Ranges
