@@ -1,0 +1,61 @@
+"""Safetensors files, whose tensors are read one at a time."""
+
+import json
+import math
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from fewstep.errors import CheckpointError
+
+FLOATS = {
+    "F16": np.float16,
+    "BF16": ml_dtypes.bfloat16,
+    "F32": np.float32,
+    "F64": np.float64,
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E5M2": ml_dtypes.float8_e5m2,
+}
+NUMBERS = FLOATS | {"I32": np.int32, "I64": np.int64}
+PICKLES = (".ckpt", ".pt", ".pth", ".bin")
+
+
+class Stored(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: str  # as safetensors names it
+    read: Callable[[], NDArray[Any]]  # only for the types in NUMBERS
+
+
+class TensorFile(NamedTuple):
+    tensors: dict[str, Stored]
+    metadata: dict[str, str]
+
+
+def open_tensors(path: Path) -> TensorFile:
+    if path.suffix in PICKLES:
+        raise CheckpointError(f"{path} is a pickle, which can run code, so it is not opened. Use a .safetensors file.")
+    try:
+        metadata = safe_open(path, "numpy").metadata() or {}
+    except (SafetensorError, OSError) as error:
+        raise CheckpointError(f"{path} cannot be read as safetensors: {error}. Download it again.") from error
+    # The library has checked the header, but cannot hand 8-bit floats to numpy.
+    with path.open("rb") as stream:
+        header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
+        start = stream.tell()
+    tensors = {}
+    for name, entry in header.items():
+        if name != "__metadata__":
+            shape, dtype = tuple(entry["shape"]), entry["dtype"]
+            tensors[name] = Stored(shape, dtype, partial(_read, path, start + entry["data_offsets"][0], shape, dtype))
+    return TensorFile(tensors, metadata)
+
+
+def _read(path: Path, offset: int, shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
+    array: NDArray[Any] = np.fromfile(path, NUMBERS[dtype], math.prod(shape), offset=offset).reshape(shape)
+    return array.astype(np.float16) if array.itemsize == 1 else array
