@@ -1,101 +1,137 @@
-"""A diffusers checkpoint, in a folder or on the Hub. Only the files that are asked for are downloaded."""
+"""A model to export: a diffusers checkpoint or a single file, some of whose components may come from elsewhere."""
 
-import json
-import re
+import os
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from fewstep.errors import CheckpointError
+from fewstep.repository import Repository
 from fewstep_export.configs import C, parse_config
+from fewstep_export.single_file import SingleFile
 from fewstep_export.weights import Weights
 
 INDEX = "model_index.json"
+SCHEDULER_CONFIG = "scheduler_config.json"
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 _VOCABULARIES = ("vocab.json", "merges.txt", "spiece.model")
 
+Location = str | os.PathLike[str]
+
+
+class _Folder(NamedTuple):
+    """Where a component's files are."""
+
+    repository: Repository
+    prefix: str
+
+    def has(self, name: str) -> bool:
+        return self.prefix + name in self.repository.files
+
+    def fetch(self, name: str) -> Path:
+        return self.repository.fetch(self.prefix + name)
+
+    def json(self, name: str) -> dict[str, Any]:
+        return self.repository.json(self.prefix + name)
+
 
 class Checkpoint:
-    def __init__(self, model: str, *, prefer_fp16: bool, variant: str | None = None) -> None:
+    """A single file has only weights, so it takes the rest from `config`: by default, the model that it derives from.
+
+    `components` replaces components, each by its own folder or file or by that of another checkpoint.
+    """
+
+    def __init__(
+        self,
+        model: str,
+        *,
+        prefer_fp16: bool,
+        variant: str | None = None,
+        config: Location | None = None,
+        components: Mapping[str, Location] | None = None,
+    ) -> None:
         self.name = model
-        self._folder = Path(model).expanduser()
         self._variants = [variant] if variant else ["fp16", None] if prefer_fp16 else [None, "fp16"]
-        if self._folder.is_dir():
-            self._on_hub = False
-            files = [*self._folder.glob("*"), *self._folder.glob("*/*")]
-            self._files = {path.relative_to(self._folder).as_posix() for path in files}
-        elif re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model) and not self._folder.exists():
-            self._on_hub = True
-            self._files = self._list_hub()
-        else:
-            raise CheckpointError(f"{model} is not a folder or a Hub id (owner/name). Give a diffusers checkpoint.")
+        self._base, self._file = Repository(model), None
+        if self._base.file:
+            self._file = SingleFile(self._base.fetch(self._base.file))
+            self._base = self._file.base() if config is None else Repository(config)
+        elif config is not None:
+            raise CheckpointError(f"--config is for single files, and {model} is a folder. Leave it out.")
+        elif INDEX not in self._base.files:
+            raise CheckpointError(
+                f"{model} has no {INDEX}. Give a whole diffusers checkpoint or a .safetensors file; "
+                f"for a lone component, export its base model with --component NAME={model}."
+            )
+        self._index = self._base.json(INDEX)
+        self._folders: dict[str, _Folder] = {}
+        self._files: dict[str, SingleFile] = {}
+        for component, location in (components or {}).items():
+            self._replace(component, Repository(location))
 
     def has(self, component: str) -> bool:
         """Whether the checkpoint's index names a component."""
-        entry = self.json(INDEX).get(component)
+        entry = self._index.get(component)
         return isinstance(entry, list) and None not in entry
 
     def json(self, name: str) -> dict[str, Any]:
-        try:
-            values = json.loads(self._fetch(name).read_bytes())
-        except ValueError as error:
-            raise CheckpointError(f"{name} in {self.name} is not valid JSON: {error}. Download it again.") from error
-        if not isinstance(values, dict):
-            raise CheckpointError(f"{name} in {self.name} is not a JSON object. Download it again.")
+        if name == INDEX:
+            return self._index
+        component, _, file = name.partition("/")
+        values = self._folder(component).json(file)
+        if file == SCHEDULER_CONFIG and component not in self._folders:
+            denoiser = self._files.get("unet", None if "unet" in self._folders else self._file)
+            values |= denoiser.scheduler_options if denoiser else {}
         return values
 
     def config(self, component: str, kind: type[C], file: str = "config.json") -> C:
         return parse_config(f"{component}/{file}", self.json(f"{component}/{file}"), kind)
 
     def weights(self, component: str) -> Weights:
-        for variant in self._variants:
-            suffix = f".{variant}" if variant else ""
-            for stem in (f"{component}/diffusion_pytorch_model", f"{component}/model"):
-                for index in (f"{stem}.safetensors.index{suffix}.json", f"{stem}{suffix}.safetensors.index.json"):
-                    if index in self._files:
-                        shards = sorted({str(shard) for shard in self.json(index).get("weight_map", {}).values()})
-                        return Weights(component, [self._fetch(f"{component}/{shard}") for shard in shards])
-                if f"{stem}{suffix}.safetensors" in self._files:
-                    return Weights(component, [self._fetch(f"{stem}{suffix}.safetensors")])
-        found = sorted(name for name in self._files if name.startswith(f"{component}/"))
-        raise CheckpointError(
-            f"{self.name} has no safetensors weights for {component}; it has {', '.join(found) or 'no such folder'}. "
-            "Name a variant with --variant, or save the model with `save_pretrained`. Pickles are never opened."
-        )
+        file = self._files.get(component, None if component in self._folders else self._file)
+        if file is None:
+            return Weights(component, self._weight_files(component))
+        return file.weights(component, self.json(f"{component}/config.json"), alone=component in self._files)
 
     def tokenizer_folder(self, component: str) -> Path:
-        for name in (*_TOKENIZER_FILES, *_VOCABULARIES):
-            if f"{component}/{name}" in self._files:
-                self._fetch(f"{component}/{name}")
-        if not any(f"{component}/{name}" in self._files for name in ("tokenizer.json", *_VOCABULARIES)):
-            raise CheckpointError(f"{self.name} has no vocabulary in {component}. Download it again.")
-        return self._fetch(f"{component}/tokenizer_config.json").parent
+        folder = self._folder(component)
+        for name in filter(folder.has, (*_TOKENIZER_FILES, *_VOCABULARIES)):
+            folder.fetch(name)
+        if not any(map(folder.has, ("tokenizer.json", *_VOCABULARIES))):
+            raise CheckpointError(f"{folder.repository.name} has no vocabulary in {component}. Download it again.")
+        return folder.fetch("tokenizer_config.json").parent
 
-    def _fetch(self, name: str) -> Path:
-        # Only listed files are opened, so a shard index cannot lead outside the checkpoint.
-        if name not in self._files:
-            raise CheckpointError(f"{self.name} has no {name}. Give a whole diffusers checkpoint.")
-        if not self._on_hub:
-            return self._folder / name
-        import huggingface_hub
+    def _folder(self, component: str) -> _Folder:
+        return self._folders.get(component, _Folder(self._base, f"{component}/"))
 
-        try:
-            return Path(huggingface_hub.hf_hub_download(self.name, name))
-        except Exception as error:  # the Hub client lets its HTTP library's errors through
-            raise self._hub_error(error) from error
+    def _replace(self, component: str, repository: Repository) -> None:
+        known = [name for name, entry in self._index.items() if isinstance(entry, list)]
+        if component not in known:
+            raise CheckpointError(f"{self.name} has no component {component!r}; it has {', '.join(known)}.")
+        if repository.file and not component.startswith(("tokenizer", "scheduler")):
+            self._files[component] = SingleFile(repository.fetch(repository.file))
+        else:
+            inside = any(name.startswith(f"{component}/") for name in repository.files)
+            self._folders[component] = _Folder(repository, f"{component}/" if inside else "")
+        if component == "scheduler":
+            self._index[component] = ["diffusers", str(self.json(f"scheduler/{SCHEDULER_CONFIG}").get("_class_name"))]
+        elif not self.has(component):
+            self._index[component] = ["", ""]
 
-    def _list_hub(self) -> set[str]:
-        import huggingface_hub
-
-        try:
-            if huggingface_hub.is_offline_mode():
-                cached = Path(huggingface_hub.hf_hub_download(self.name, INDEX)).parent
-                return {path.relative_to(cached).as_posix() for path in cached.rglob("*")}
-            return {file.rfilename for file in huggingface_hub.model_info(self.name).siblings or ()}
-        except Exception as error:
-            raise self._hub_error(error) from error
-
-    def _hub_error(self, error: Exception) -> CheckpointError:
-        return CheckpointError(
-            f"{self.name} is not a folder here, and the Hub did not serve it ({type(error).__name__}). Check the name "
-            "and the network; for a gated model, accept its licence and run `hf auth login`."
+    def _weight_files(self, component: str) -> list[Path]:
+        folder = self._folder(component)
+        for variant in self._variants:
+            suffix = f".{variant}" if variant else ""
+            for stem in ("diffusion_pytorch_model", "model"):
+                indexes = f"{stem}.safetensors.index{suffix}.json", f"{stem}{suffix}.safetensors.index.json"
+                if index := next(filter(folder.has, indexes), None):
+                    shards = sorted({str(shard) for shard in folder.json(index).get("weight_map", {}).values()})
+                    return [folder.fetch(shard) for shard in shards]
+                if folder.has(f"{stem}{suffix}.safetensors"):
+                    return [folder.fetch(f"{stem}{suffix}.safetensors")]
+        found = sorted(name for name in folder.repository.files if name.startswith(folder.prefix))
+        raise CheckpointError(
+            f"{folder.repository.name} has no safetensors weights for {component}; "
+            f"it has {', '.join(found[:8]) or 'no such folder'}. "
+            "Name a variant with --variant, or save the model with `save_pretrained`. Pickles are never opened."
         )

@@ -1,60 +1,66 @@
-"""A network's weights, read from safetensors files one at a time."""
+"""A network's weights, read one at a time."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (teaches numpy bfloat16)
 from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
 
 from fewstep.errors import CheckpointError
-
-_FLOATS = ("F16", "BF16", "F32", "F64")
+from fewstep.tensor_files import FLOATS, Stored, open_tensors
 
 
 class Weights:
-    def __init__(self, source: str, files: Sequence[Path]) -> None:
-        self._source = source
-        self._files: dict[str, Any] = {}
-        self._claimed: set[str] = set()
+    def __init__(self, component: str, files: Sequence[Path] = (), tensors: Mapping[str, Stored] | None = None) -> None:
+        self.component = component
+        self._tensors = dict(tensors or {})
         for path in files:
-            try:
-                file = safe_open(path, "numpy")
-            except (SafetensorError, OSError) as error:
-                raise CheckpointError(f"{path} cannot be read: {error}. Download it again.") from error
-            self._files |= dict.fromkeys(file.keys(), file)
+            self._tensors |= open_tensors(Path(path)).tensors
+        self._claimed: set[str] = set()
 
     def __contains__(self, name: str) -> bool:
-        return name in self._files
+        return name in self._tensors
+
+    @property
+    def layers(self) -> dict[str, tuple[int, ...]]:
+        """The modules whose weight is a matrix or a kernel, and its shape."""
+        return {
+            name.removesuffix(".weight"): tensor.shape
+            for name, tensor in self._tensors.items()
+            if name.endswith(".weight") and len(tensor.shape) > 1
+        }
 
     def claim(self, name: str, shape: Sequence[int]) -> Callable[[], NDArray[Any]]:
         """Check a weight against the shape that the config implies, and return the function that reads it."""
-        if name not in self._files:
-            raise CheckpointError(f"{self._source} has no weight {name}, which its config needs. Download it again.")
-        file = self._files[name]
-        found = file.get_slice(name)
-        if list(found.get_shape()) != list(shape):
+        if name not in self._tensors:
+            raise CheckpointError(f"{self.component} has no weight {name}, which its config needs. Download it again.")
+        found = self._tensors[name]
+        if list(found.shape) != list(shape):
             raise CheckpointError(
-                f"{name} in {self._source} has shape {found.get_shape()}, and its config gives {list(shape)}. "
+                f"{name} in {self.component} has shape {list(found.shape)}, and its config gives {list(shape)}. "
                 "Use the config that was published with these weights."
             )
-        if found.get_dtype() not in _FLOATS:
+        if found.dtype not in FLOATS:
             raise CheckpointError(
-                f"{name} in {self._source} is stored as {found.get_dtype()}; export needs one of "
-                f"{', '.join(_FLOATS)}. Use the unquantized checkpoint."
+                f"{name} in {self.component} is stored as {found.dtype}; export needs one of "
+                f"{', '.join(FLOATS)}. Use the unquantized checkpoint."
             )
         self._claimed.add(name)
-        return lambda: file.get_tensor(name)
+        return lambda: self._tensors[name].read()
+
+    def change(self, name: str, edit: Callable[[NDArray[Any]], NDArray[Any]]) -> None:
+        """Pass a weight through `edit` whenever it is read, whether or not it has been claimed yet."""
+        stored = self._tensors[name]
+        self._tensors[name] = stored._replace(read=lambda: edit(stored.read()))
 
     def ignore(self, pattern: str) -> None:
         """Mark weights as known extras that no graph needs."""
-        self._claimed |= {name for name in self._files if re.fullmatch(pattern, name)}
+        self._claimed |= {name for name in self._tensors if re.fullmatch(pattern, name)}
 
     def require_all_claimed(self) -> None:
-        if unused := sorted(self._files.keys() - self._claimed):
+        if unused := sorted(self._tensors.keys() - self._claimed):
             raise CheckpointError(
-                f"{self._source} has {len(unused)} weights that its config does not explain, such as {unused[0]}. "
+                f"{self.component} has {len(unused)} weights that its config does not explain, such as {unused[0]}. "
                 "Leaving them out would change the picture. Use the config that was published with these weights."
             )

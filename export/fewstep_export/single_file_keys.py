@@ -1,0 +1,89 @@
+"""diffusers' converters, run on stand-ins so that no weight is in memory.
+
+A stand-in's values say which tensor and row they belong to. What a converter makes of the stand-ins
+is therefore a description of how to read each of diffusers' weights from the file.
+"""
+
+from collections.abc import Mapping
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from diffusers.loaders import single_file_utils as converters
+from numpy.typing import NDArray
+
+from fewstep.errors import CheckpointError
+from fewstep.tensor_files import Stored
+
+_ROW_BITS = 32
+# The FLUX converter splits a single block's first layer at the published width.
+_FLUX_LINEAR1_ROWS = 7 * 3072
+
+
+def base_model(tensors: Mapping[str, Stored], denoiser: Mapping[str, Stored]) -> str | None:
+    """Return the Hub id of the published model whose shape a checkpoint has."""
+    try:
+        kind = converters.infer_diffusers_model_type({**tensors, **_prefixed(denoiser)})
+    except (KeyError, UnboundLocalError):
+        return None
+    if kind == "v1" and "input_blocks.0.0.weight" not in denoiser:
+        return None  # that is diffusers' answer for all that it does not know
+    if kind == "v1" and "label_emb.0.0.weight" in denoiser:
+        kind = "xl_base"  # diffusers knows SDXL by a text encoder, which a file may lack
+    return converters.DIFFUSERS_DEFAULT_PIPELINE_PATHS[kind]["pretrained_model_name_or_path"]
+
+
+def convert(source: str, tensors: Mapping[str, Stored], config: Mapping[str, Any]) -> dict[str, Stored]:
+    """Rename one component's tensors. Those that the converter drops keep their names, to be reported as unused."""
+    keys = list(tensors)
+    stand_ins = {key: _stand_in(number, key, tensors[key].shape) for number, key in enumerate(keys)}
+    try:
+        converted = _run_converter(stand_ins, config)
+    except (KeyError, IndexError, RuntimeError, ValueError) as error:
+        raise CheckpointError(
+            f"{source} does not fit its config ({type(error).__name__}: {error}). Name the right one with --config."
+        ) from error
+    result, unused = {}, dict(tensors)
+    for name, marks in converted.items():
+        key = keys[int(marks.flatten()[0]) >> _ROW_BITS]
+        result[name] = _described(tensors[key], marks.numpy() % 2**_ROW_BITS)
+        unused.pop(key, None)
+    return unused | result
+
+
+def _run_converter(stand_ins: dict[str, torch.Tensor], config: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    if "input_blocks.0.0.weight" in stand_ins:
+        return converters.convert_ldm_unet_checkpoint(_prefixed(stand_ins), config)
+    if "x_embedder.proj.weight" in stand_ins:
+        return converters.convert_sd3_transformer_checkpoint_to_diffusers(stand_ins)
+    if "img_in.weight" in stand_ins:
+        return converters.convert_flux_transformer_checkpoint_to_diffusers(stand_ins)
+    if "decoder.conv_in.weight" in stand_ins:
+        return converters.convert_ldm_vae_checkpoint(stand_ins, config)
+    return converters.convert_open_clip_checkpoint(SimpleNamespace(config=SimpleNamespace(**config)), stand_ins, "")
+
+
+def _prefixed(tensors: Mapping[str, Any]) -> dict[str, Any]:
+    return {converters.LDM_UNET_KEY + key: tensor for key, tensor in tensors.items()}
+
+
+def _stand_in(number: int, key: str, shape: tuple[int, ...]) -> torch.Tensor:
+    rows = shape[0] if shape else 1
+    length = _FLUX_LINEAR1_ROWS if key.startswith("single_blocks.") and ".linear1." in key else rows
+    marks = (number << _ROW_BITS) + torch.arange(length) * rows // length
+    return marks.reshape(length, *[1] * (len(shape) - 1))
+
+
+def _described(tensor: Stored, rows: NDArray[np.int64]) -> Stored:
+    if rows.ndim == 2 and rows.shape[1] > 1:
+        return Stored(tensor.shape[::-1], tensor.dtype, lambda: np.ascontiguousarray(tensor.read().T))
+    kept = rows.reshape(-1)[np.diff(rows.reshape(-1), prepend=-1) != 0]
+    # A converter drops trailing axes where a 1x1 convolution becomes a linear layer.
+    shape = (len(kept), *tensor.shape[1 : rows.ndim])
+    return Stored(shape, tensor.dtype, partial(_read_rows, tensor, kept, shape))
+
+
+def _read_rows(tensor: Stored, rows: NDArray[np.int64], shape: tuple[int, ...]) -> NDArray[Any]:
+    return tensor.read()[rows].reshape(shape)
