@@ -1,0 +1,44 @@
+"""The consistency loss (Song et al. 2023), in latent space and with skipping steps (Luo et al. 2023)."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from fewstep_calibration.distill.adapter import Adapter
+from fewstep_calibration.distill.families import Condition
+from fewstep_calibration.distill.model import Model
+
+# Where the pseudo-Huber loss turns from quadratic to linear.
+HUBER_SCALE = 0.001
+
+
+def consistency_loss(
+    model: Model,
+    adapter: Adapter,
+    target_weights: Mapping[str, Tensor],
+    clean: Tensor,
+    condition: Condition,
+    generator: torch.Generator,
+    *,
+    teacher: bool,
+) -> Tensor:
+    """How far the student's clean estimates differ at the two ends of one step along a trajectory.
+
+    With a teacher, its solver takes the step. Without, both ends are the same picture under the same noise.
+    """
+    rows, process, skip = len(clean), model.process, model.recipe.skip
+    starts = torch.arange(process.last, 0, -skip)
+    positions = starts[torch.randint(len(starts), (rows,), generator=generator)]
+    start, end = process.at(positions), process.at((positions - skip).clamp(min=0))
+    noise, guidance = model.noise(rows, generator), model.draw_guidance(rows, generator)
+    x = start.mix(clean, noise)
+    if teacher:
+        with adapter.disabled():
+            later = model.solver_step(x, start, end, condition, guidance)
+    else:
+        later = end.mix(clean, noise)
+    with torch.no_grad(), adapter.replaced(target_weights):
+        target = model.estimate(later, end, condition, guidance).clean
+    error = model.estimate(x, start, condition, guidance).clean - target
+    return ((error.square() + HUBER_SCALE**2).sqrt() - HUBER_SCALE).mean()
