@@ -1,0 +1,153 @@
+"""Each sampler's trajectory against diffusers' scheduler, on a cheap stand-in for the network."""
+
+import inspect
+import json
+from types import SimpleNamespace
+
+import diffusers
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fewstep.errors import CheckpointError, RequestError
+from fewstep.manifest.schedules import BetaSchedule, FlowSchedule
+from fewstep.noise import Noise
+from fewstep.sampling.plan import MAX_TERMS
+from fewstep.sampling.requests import Edit, sampler_plan
+from fewstep.sampling.samplers import SAMPLERS, samplers_for, schedules_for
+from fewstep_export.schedulers import BETA_SCHEDULERS, read_beta_scheduler
+from tests.reference import FLOW_SCHEDULERS
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+
+SHAPE, SEED, GUIDANCE = (1, 4, 4, 4), 5, 3.0
+SD = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear"}
+LINEAR_STEPS = {"clip_sample": False, "skip_prk_steps": True}
+TRAINED = BetaSchedule(1000, (0.00085, 0.012), "scaled_linear", "epsilon", steps_offset=1)
+
+
+def fake_network(x, timestep, conditional):
+    """Smooth, not linear, and different at each timestep and in each branch."""
+    return 0.6 * x + 0.3 * np.sin(np.roll(x, 1) + float(timestep) / 200 + conditional)
+
+
+def our_trajectory(plan):
+    noise = Noise(SEED)
+    stored = {("noise", draw): noise.draw(SHAPE).astype(float) for draw in range(len(plan.sums))}
+
+    def total(terms):
+        return sum(term.weight * stored[term.source, term.index] for term in terms)
+
+    x, visited = total(plan.start), []
+    for index, evaluation in enumerate(plan.evaluations):
+        visited.append(x)
+        stored["latent", index] = x
+        stored["conditional", index] = fake_network(x, evaluation.timestep, True)
+        stored["unconditional", index] = fake_network(x, evaluation.timestep, False)
+        x = total(evaluation.terms)
+    return [*visited, x]
+
+
+def their_trajectory(scheduler, steps):
+    generator = torch.Generator().manual_seed(SEED)
+    scheduler.set_timesteps(steps)
+    extra = {"generator": generator} if "generator" in inspect.signature(scheduler.step).parameters else {}
+    x, visited = torch.randn(SHAPE, generator=generator) * getattr(scheduler, "init_noise_sigma", 1), []
+    for timestep in scheduler.timesteps:
+        visited.append(getattr(scheduler, "scale_model_input", lambda x, _: x)(x, timestep).numpy())
+        conditional, unconditional = (fake_network(visited[-1], timestep, branch) for branch in (True, False))
+        output = torch.tensor(unconditional + GUIDANCE * (conditional - unconditional))
+        x = scheduler.step(output, timestep, x, **extra).prev_sample
+    return [*visited, x.numpy()]
+
+
+def assert_same_trajectory(plan, scheduler, steps):
+    for ours, theirs in zip(our_trajectory(plan), their_trajectory(scheduler, steps), strict=True):
+        assert np.abs(ours - theirs).max() <= 1e-4 * np.abs(theirs).max()
+
+
+def read(name, config, sampler=None):
+    """Read a scheduler from a test double of a checkpoint that holds nothing else."""
+    files = {"model_index.json": {"scheduler": ["diffusers", name]}, "scheduler/scheduler_config.json": config}
+    return read_beta_scheduler(SimpleNamespace(json=files.get, has=lambda _: True), {}, sampler)
+
+
+VARIATIONS = [
+    {},
+    {"prediction_type": "v_prediction"},
+    {"timestep_spacing": "leading", "steps_offset": 1},
+    {"timestep_spacing": "linspace"},
+    {"timestep_spacing": "trailing", "prediction_type": "v_prediction"},
+    {"use_karras_sigmas": True},
+    {"use_karras_sigmas": True, "timestep_spacing": "leading", "steps_offset": 1},
+    {"set_alpha_to_one": False},
+    {"set_alpha_to_one": True},
+    {"beta_schedule": "linear"},
+    {"rescale_betas_zero_snr": True, "prediction_type": "v_prediction", "timestep_spacing": "trailing"},
+    {"original_inference_steps": 100, "timestep_scaling": 0.01},
+]
+
+
+@pytest.mark.parametrize("name", BETA_SCHEDULERS)
+def test_diffusion_samplers(name):
+    kind = getattr(diffusers, name)
+    for variation in VARIATIONS:
+        for steps in (1, 2, 7, 30):
+            scheduler = kind.from_config(SD | LINEAR_STEPS | variation)
+            if variation.keys() - inspect.signature(kind).parameters.keys() == set():
+                trained, sampler, schedule = read(name, json.loads(scheduler.to_json_string()))
+                plan = sampler_plan(trained, sampler, schedule, steps, 1.0, None, GUIDANCE)
+                assert_same_trajectory(plan, scheduler, steps)
+
+
+@pytest.mark.parametrize("sampler", FLOW_SCHEDULERS)
+def test_flow_samplers(sampler):
+    for steps in (1, 2, 7, 30):
+        plan = sampler_plan(FlowSchedule(1000, 3.0), sampler, "diffusers", steps, 3.0, None, GUIDANCE)
+        assert_same_trajectory(plan, FLOW_SCHEDULERS[sampler]({"shift": 3.0}), steps)
+
+
+@given(st.data(), st.sampled_from([TRAINED, FlowSchedule(1000, 3.0)]), st.integers(1, 120) | st.just(1000))
+def test_any_request_gives_a_runnable_plan_or_is_refused(data, trained, steps):
+    sampler = data.draw(st.sampled_from(samplers_for(trained)))
+    schedule = data.draw(st.sampled_from(schedules_for(trained, sampler)))
+    edit = data.draw(st.none() | st.builds(Edit, st.floats(0, 1), st.booleans(), st.booleans()))
+    try:
+        plan = sampler_plan(trained, sampler, schedule, steps, 1.0, None, GUIDANCE, edit)
+    except RequestError:
+        assert edit or steps > 50
+        return
+    for index, terms in enumerate(plan.sums):
+        assert 0 < len(terms) <= MAX_TERMS
+        assert all(np.isfinite(term.weight) and term.index <= index for term in terms)
+
+
+def test_every_sampler_has_a_scheduler_that_names_it():
+    assert {scheduler.sampler for scheduler in BETA_SCHEDULERS.values()} == set(SAMPLERS)
+
+
+@pytest.mark.parametrize(
+    ("name", "config", "message"),
+    [
+        ("DEISMultistepScheduler", {}, "implements PNDMScheduler, DDIM.*--sampler"),
+        ("DDIMScheduler", {}, "clip_sample to True; fewstep implements False"),
+        ("PNDMScheduler", {}, "skip_prk_steps to False"),
+        ("LCMScheduler", {"thresholding": True}, "thresholding"),
+        ("DPMSolverMultistepScheduler", {"algorithm_type": "sde-dpmsolver++"}, "algorithm_type"),
+        ("EulerDiscreteScheduler", {"use_beta_sigmas": True}, "use_beta_sigmas"),
+    ],
+)
+def test_other_schedulers_are_refused_until_a_sampler_is_named(name, config, message):
+    with pytest.raises(CheckpointError, match=message):
+        read(name, SD | config)
+    assert read(name, SD | config, "euler")[1] == "euler"
+
+
+@pytest.mark.parametrize(
+    "config", [{"prediction_type": "sample"}, {"beta_schedule": "sigmoid"}, {"beta_end": 2}, {"trained_betas": [0.1]}]
+)
+def test_other_noise_schedules_are_refused(config):
+    with pytest.raises(CheckpointError, match="scheduler_config"):
+        read("EulerDiscreteScheduler", SD | config, "euler")
