@@ -13,10 +13,12 @@ from fewstep.manifest.model import Defaults, TextEncoder
 from fewstep.progress import progress_bar
 from fewstep.settings import overridden_defaults
 from fewstep.version import __version__
-from fewstep_export.checkpoint import INDEX, Checkpoint
+from fewstep_export.checkpoint import INDEX, Checkpoint, Location
 from fewstep_export.families import FAMILIES
 from fewstep_export.families.model import Encoder, Source
 from fewstep_export.graph import DTYPES
+from fewstep_export.lora.merge import merge_loras
+from fewstep_export.lora.room import leave_room
 from fewstep_export.saving import save_graph, weight_bytes
 
 
@@ -27,10 +29,18 @@ def export(
     precision: FloatPrecision = "fp16",
     t5: bool = True,
     variant: str | None = None,
+    config: Location | None = None,
+    components: Mapping[str, Location] | None = None,
+    loras: Mapping[Any, float] | None = None,
+    lora_rank: int | None = None,
     defaults: Mapping[str, Any] | None = None,
     progress: bool = False,
 ) -> Bundle:
-    """Write a new bundle from a diffusers folder or a Hub id. `defaults` replaces the family's default settings."""
+    """Write a new bundle from a diffusers folder, a single file or a Hub id.
+
+    `config` and `components` are as for `Checkpoint`. `loras` gives the strength of each LoRA to merge, and
+    `lora_rank` leaves room for others at run time. `defaults` replaces the family's default settings.
+    """
     if precision not in DTYPES:
         raise RequestError(f"precision is {precision!r}; export writes {', '.join(DTYPES)}, and calibrate adds 8 bits.")
     overrides = {name: value for name, value in (defaults or {}).items() if value is not None}
@@ -38,7 +48,9 @@ def export(
         raise RequestError(f"{min(unknown)} is not a default; a bundle has {', '.join(Defaults.__struct_fields__)}.")
 
     with new_directory(Path(bundle).expanduser()) as root:
-        checkpoint = Checkpoint(os.fspath(model), prefer_fp16=precision == "fp16", variant=variant)
+        checkpoint = Checkpoint(
+            os.fspath(model), prefer_fp16=precision == "fp16", variant=variant, config=config, components=components
+        )
         pipeline = str(checkpoint.json(INDEX).get("_class_name"))
         if pipeline not in FAMILIES:
             raise CheckpointError(f"{checkpoint.name} is a {pipeline}; fewstep implements {', '.join(FAMILIES)}.")
@@ -50,6 +62,8 @@ def export(
         builders = [*(encoder.graph for encoder in parts.encoders), *parts.graphs]
         ranges = next(builder.ranges for builder in builders if builder.name == "denoiser")
         chosen = overridden_defaults(parts.defaults, overrides, parts.schedule, parts.latent, ranges)
+        merge_loras(loras or {}, source.opened)
+        room = None if lora_rank is None else leave_room(lora_rank, builders, source.opened)
         total = sum(weight_bytes(builder.model()) for builder in builders)
         require_disk_space(root, total)
         with progress_bar("Exporting", total, show=progress, unit="B") as bar:
@@ -71,6 +85,7 @@ def export(
             editing=parts.editing,
             defaults=chosen,
             graphs=graphs,
+            lora=room,
         )
         write_manifest(root, manifest)
     return Bundle(bundle)

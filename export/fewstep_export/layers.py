@@ -133,13 +133,13 @@ class Module:
     def upsampling_conv(self, x: Value, channels: int, *, bias: bool = True, on_bias: Transform | None = None) -> Value:
         """Nearest 2x upsampling and a 3x3 convolution, as one transposed convolution at 4/9 of the work."""
         weight = self["weight"].parameter(
-            [channels, channels, 3, 3], _fold_upsampling, new_shape=[channels, channels, 4, 4]
+            [channels, channels, 3, 3], fold_upsampling, new_shape=[channels, channels, 4, 4]
         )
         offset = self["bias"].parameter([channels], on_bias) if bias else self.graph.constant([0] * channels, x.dtype)
         return x.op("ConvTranspose", weight, offset, kernel_shape=[4, 4], strides=[2, 2], pads=[1] * 4, name=self.name)
 
 
-def _fold_upsampling(weight: NDArray[np.float32]) -> NDArray[np.float32]:
+def fold_upsampling(weight: NDArray[np.float32]) -> NDArray[np.float32]:
     # Row i says which taps of the 3x3 kernel see an input cell from the i-th of the four outputs that it reaches.
     taps = np.array([[0, 0, 1], [0, 1, 1], [1, 1, 0], [1, 0, 0]], np.float32)
     return np.einsum("ph,oihw,qw->iopq", taps, weight, taps, optimize=True)

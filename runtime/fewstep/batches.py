@@ -20,7 +20,12 @@ MAX_BATCH = 16
 
 
 def batch_key(picture: Settings, plan: Plan) -> Hashable:
-    kind = picture.image is None, picture.skip_guidance_layers is None, picture.vae_tiling
+    kind = (
+        picture.image is None,
+        picture.skip_guidance_layers is None,
+        picture.vae_tiling,
+        frozenset(picture.loras.items()),
+    )
     return picture.width, picture.height, picture.max_sequence_length, kind, plan.skeleton
 
 

@@ -1,6 +1,6 @@
 """The per-request stage: everything the denoiser needs that does not depend on the latent."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -15,10 +15,16 @@ class Conditioning:
     """The conditioning graph's outputs for a batch, at each of a plan's timesteps.
 
     `prompts` has a row for each picture and then, with guidance, a row for each negative prompt.
+    `loras` is from `Loras.inputs`.
     """
 
     def __init__(
-        self, networks: Networks, pictures: Sequence[Settings], prompts: Sequence[Encoded], timesteps: Sequence[float]
+        self,
+        networks: Networks,
+        pictures: Sequence[Settings],
+        prompts: Sequence[Encoded],
+        timesteps: Sequence[float],
+        loras: Mapping[str, Mapping[str, Tensor]] | None = None,
     ) -> None:
         backend, graph = networks.backend, networks.graphs["conditioning"]
         self._backend, self._rows = backend, len(prompts)
@@ -37,6 +43,8 @@ class Conditioning:
         self._kept_layers = (
             backend.upload(_kept_layers(networks, pictures)) if pictures[0].skip_guidance_layers else None
         )
+        self._lora_inputs = loras["denoiser"] if loras else {}
+        inputs |= loras["conditioning"] if loras else {}
         self._calls = [
             networks.run(
                 "conditioning",
@@ -49,7 +57,7 @@ class Conditioning:
     def feeds(self, evaluation: int, rows: int) -> dict[str, Tensor]:
         """Return the denoiser's inputs for the first `rows` rows of an evaluation."""
         call, within = divmod(evaluation, self._per_call)
-        feeds = {}
+        feeds = dict(self._lora_inputs)
         for name, spec in self._specs.items():
             tensor = self._calls[call][name]
             if spec.shape[0] == "evaluation_rows":

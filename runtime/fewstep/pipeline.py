@@ -4,7 +4,7 @@ import os
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Self, Unpack
 
@@ -21,6 +21,7 @@ from fewstep.batches import batch_key, batch_size, checked_latents, draw_noise
 from fewstep.bundle import Bundle
 from fewstep.conditioning import Conditioning
 from fewstep.errors import FewstepError, RequestError
+from fewstep.lora.registry import Loras
 from fewstep.networks import Networks
 from fewstep.planning import plan_for
 from fewstep.prompts import Encoded, PromptEncoder
@@ -42,9 +43,13 @@ def load(
     device: str | None = None,
     precision: str | None = None,
     plan: str | None = None,
+    loras: Mapping[str, str | os.PathLike[str]] | None = None,
     low_memory: bool = False,
 ) -> "Pipeline":
-    """Open a bundle on a back end. `plan` names the fitted plan for requests that name none."""
+    """Open a bundle on a back end. `plan` names the fitted plan for requests that name none.
+
+    `loras` gives names to LoRA files, folders or Hub ids. A request applies only those that it names.
+    """
     opened = Bundle(bundle)
     graphs = opened.graphs(precision)
     precision = precision or opened.precisions[0]
@@ -53,6 +58,8 @@ def load(
         pipeline = Pipeline(opened, networks, precision, plan)
         if plan is not None:
             resolve(opened.manifest, "", {"plan": plan})
+        for name, location in (loras or {}).items():
+            pipeline.loras.add(name, location)
         if not low_memory:
             for name in graphs:
                 if name not in OPTIONAL_GRAPHS:
@@ -70,6 +77,7 @@ class Pipeline:
         self.bundle, self.networks, self.precision, self.plan = bundle, networks, precision, plan
         self.encoder = PromptEncoder(bundle, networks)
         self.autoencoder = Autoencoder(networks, bundle.manifest.latent)
+        self.loras = Loras(bundle.manifest.lora, networks)
         self._lock = threading.RLock()
         self._closed = False
 
@@ -85,6 +93,7 @@ class Pipeline:
             if not self._closed:
                 self._closed = True
                 self.encoder.clear()
+                self.loras.clear()
                 self.networks.close()
 
     def generate(
@@ -105,6 +114,7 @@ class Pipeline:
         pictures = resolve(self.bundle.manifest, prompt, options)
         for picture in pictures:
             self._plan(picture)
+        self.loras.check(pictures[0].loras)
         self.batch_size(pictures[0])
         return pictures
 
@@ -149,7 +159,8 @@ class Pipeline:
                     checksums += [(name, e.outputs["checksum"]) for row in prompts for name, e in row.items()]
                 with self._stage(timings, "condition") as checksums:
                     timesteps = [evaluation.timestep for evaluation in plans[0].evaluations]
-                    conditioning = Conditioning(self.networks, settings, prompts, timesteps)
+                    loras = self.loras.inputs(settings[0].loras)
+                    conditioning = Conditioning(self.networks, settings, prompts, timesteps, loras)
                     checksums += conditioning.checksums
                 with self._stage(timings, "denoise") as checksums:
                     trajectory = Trajectory(self.networks, conditioning, batch_plans, noise, original)

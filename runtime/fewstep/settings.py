@@ -12,6 +12,7 @@ import msgspec
 from fewstep import checks
 from fewstep.errors import RequestError
 from fewstep.images import ImageSource, Pixels, image_pixels, mask_pixels, read_image
+from fewstep.lora.strengths import checked_strengths
 from fewstep.manifest import Manifest
 from fewstep.manifest.graphs import Ranges
 from fewstep.manifest.model import Defaults, Latent
@@ -58,6 +59,7 @@ class Options(TypedDict, total=False):
     skip_layer_guidance_start: float | None
     skip_layer_guidance_stop: float | None
     vae_tiling: bool | None
+    loras: Mapping[str, float] | None
 
 
 class Settings(msgspec.Struct, frozen=True):
@@ -89,6 +91,7 @@ class Settings(msgspec.Struct, frozen=True):
     skip_layer_guidance_start: float = 0.01
     skip_layer_guidance_stop: float = 0.2
     vae_tiling: bool = False
+    loras: dict[str, float] = msgspec.field(default_factory=dict)  # strengths, by the names given to `load`
 
     @property
     def prompts(self) -> tuple[str, str, str]:
@@ -113,6 +116,7 @@ def resolve(manifest: Manifest, prompt: Texts, options: Options) -> list[Setting
         | _sampling(manifest, manifest.plans[plan].defaults if plan else manifest.defaults, given | edit)
         | _skip_guidance(manifest, given)
         | {"plan": plan, "clip_skip": _clip_skip(manifest, given)}
+        | {"loras": checked_strengths(given.get("loras", {}))}
         | {"vae_tiling": checks.flag("vae_tiling", given.get("vae_tiling", False))}
     )
 

@@ -6,6 +6,7 @@ import click
 from fewstep.manifest import FloatPrecision, files_in
 from fewstep_cli import options
 from fewstep_cli.output import format_bytes
+from fewstep_cli.source_options import source_options
 
 
 @click.command("export")
@@ -16,19 +17,29 @@ from fewstep_cli.output import format_bytes
 )
 @click.option("--no-t5", is_flag=True, help="Leave out SD3's third text encoder.")
 @click.option("--variant", metavar="NAME", help="Which weight files to read, as in model.NAME.safetensors.")
+@source_options
 @options.sampling_options
 def command(
     model: str, bundle: Path, precision: FloatPrecision, no_t5: bool, variant: str | None, **sampling: Any
 ) -> None:
     """Turn a checkpoint into a bundle of ONNX graphs.
 
-    MODEL is a diffusers folder or a Hub id, and BUNDLE a new folder. The sampling options set the bundle's defaults.
+    MODEL is a diffusers folder, a .safetensors file or a Hub id, and BUNDLE a new folder.
+    The sampling options set the bundle's defaults.
     """
+    sources = {name: sampling.pop(name) for name in ("components", "config", "loras", "lora_rank")}
     defaults = options.sampling_settings(**sampling)
     with options.needs_extra("export"):
         from fewstep_export.export import export
 
         made = export(
-            model, bundle, precision=precision, t5=not no_t5, variant=variant, defaults=defaults, progress=True
+            model,
+            bundle,
+            precision=precision,
+            t5=not no_t5,
+            variant=variant,
+            defaults=defaults,
+            progress=True,
+            **sources,
         )
     click.echo(f"Wrote {bundle} ({precision}, {format_bytes(sum(file.size for file in files_in(made.manifest)))})")

@@ -13,6 +13,7 @@ from fewstep.progress import progress_bar
 from fewstep.settings import resolve
 from fewstep_cli import options
 from fewstep_cli.output import print_json
+from fewstep_cli.source_options import lora_option, named_loras
 
 FORMATS = (".png", ".jpg", ".jpeg", ".webp")
 PICTURE = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -56,6 +57,7 @@ def layers(value: str) -> list[int]:
 @click.option("--prompt-3", metavar="TEXT", help="A different prompt for the third text encoder.")
 @click.option("--negative-2", "negative_prompt_2", metavar="TEXT", help="The same for the negative prompt.")
 @click.option("--negative-3", "negative_prompt_3", metavar="TEXT", help="The same for the negative prompt.")
+@lora_option("Apply a LoRA, if the bundle was exported with --lora-rank. Repeatable.")
 @options.load_options
 @options.json_option
 def command(
@@ -63,6 +65,7 @@ def command(
 ) -> None:
     """Make pictures. Settings that are left out take the bundle's defaults."""
     loading = {name: given.pop(name) for name in ("backend", "device", "precision", "low_memory")}
+    loading["loras"], given["loras"] = named_loras(given["loras"])
     settings: Any = options.sampling_settings(**given)
     # Mistakes are found before the model is loaded, which can take a minute.
     pictures = len(resolve(Bundle(bundle).manifest, prompts, settings))

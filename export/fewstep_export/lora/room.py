@@ -10,7 +10,7 @@ from fewstep.errors import RequestError
 from fewstep.lora.matching import DENOISER
 from fewstep.manifest.lora import FACTORS, SCALES, LoraRoom
 from fewstep_export.graph import GraphBuilder, Value
-from fewstep_export.layers import _fold_upsampling
+from fewstep_export.layers import fold_upsampling
 from fewstep_export.lora.merge import by_role
 from fewstep_export.weights import Weights
 
@@ -64,7 +64,7 @@ def _add_branches(builder: GraphBuilder, nodes: Sequence[ir.Node], room: LoraRoo
 
 def _convolve(node: ir.Node, x: Value, kernel: Value) -> Value:
     if node.op_type == "ConvTranspose":
-        folding = _fold_upsampling(np.eye(9, dtype=np.float32).reshape(9, 1, 3, 3)).reshape(9, 16)
+        folding = fold_upsampling(np.eye(9, dtype=np.float32).reshape(9, 1, 3, 3)).reshape(9, 16)
         taps = kernel.reshape(0, 0, 9).op("MatMul", x.graph.constant(folding, x.dtype))
         kernel = taps.reshape(0, 0, 4, 4).transpose(1, 0, 2, 3)
     return x.op(node.op_type, kernel, **{name: attribute.value for name, attribute in node.attributes.items()})
