@@ -24,6 +24,14 @@ MAX_BATCH = 8
 Pictures = list[NDArray[np.uint8]]
 
 
+class Wrapped(Networks):
+    """The base for networks that watch or alter the runs of others, whose programs they share."""
+
+    def __init__(self, plain: Networks) -> None:
+        super().__init__(plain.backend, plain.graphs, low_memory=plain.low_memory)
+        self.loaded = plain.loaded
+
+
 @dataclass(frozen=True)
 class Runner:
     bundle: Bundle
@@ -53,7 +61,6 @@ class Runner:
                 batch, device = self.batch_size(pictures), self.device or "cuda"
                 bundle = with_engines(bundle, graphs, folder, size=size, batch=batch, device=device)
             networks = Networks(open_backend(name, self.device, bundle, precision), graphs, low_memory=self.low_memory)
-            stack.callback(networks.close)
             yield stack.enter_context(Pipeline(bundle, wrap(networks), precision))
 
     def batch_size(self, pictures: Sequence[Settings]) -> int:

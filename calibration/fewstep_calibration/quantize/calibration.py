@@ -75,7 +75,7 @@ def calibrate(
     require_disk_space(opened.root, exported // (4 if opened.manifest.precision == "fp32" else 2))
 
     statistics = gather_statistics(runner, denoiser, fitting, watch=min_psnr is not None)
-    recipe = _recipe(denoiser, statistics, precision, activations, attention)
+    recipe = _recipe(denoiser, statistics, precision, activations, attention, on_cpu=runner.device == "cpu")
     with ExitStack() as stack:
         encoders = {name: _with_8_bit_weights(runner, name, stack) for name in t5}
         candidates = Candidates(runner, denoiser, conditioning, encoders, _shares(denoiser, statistics), stack)
@@ -113,7 +113,13 @@ def _check(precision: str, min_psnr: float | None, pictures: int | None, activat
 
 
 def _recipe(
-    denoiser: Network, statistics: Statistics, precision: str, activations: Activations, attention: bool
+    denoiser: Network,
+    statistics: Statistics,
+    precision: str,
+    activations: Activations,
+    attention: bool,
+    *,
+    on_cpu: bool,
 ) -> Recipe:
     def choose(site: Site) -> Scheme:
         return choose_scheme(denoiser, site, statistics.table(site.name), FORMATS[precision], activations)
@@ -122,7 +128,7 @@ def _recipe(
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         schemes = dict(zip(sites, pool.map(choose, sites), strict=True))
     attentions = {str(node.name): node for node in attention_nodes(denoiser) if attention}
-    return Recipe(FORMATS[precision], schemes, attentions, statistics.peaks["denoiser"])
+    return Recipe(FORMATS[precision], schemes, attentions, statistics.peaks["denoiser"], on_cpu and precision == "int8")
 
 
 def _shares(denoiser: Network, statistics: Statistics) -> dict[str, float]:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
@@ -24,6 +24,8 @@ class Recipe:
     schemes: Mapping[Site, Scheme]
     attentions: Mapping[str, ir.Node]
     peaks: Mapping[str, float]  # of the attentions' inputs
+    # ONNX Runtime has int8 kernels only for fp32 scales. TensorRT takes either, but then writes products in fp32.
+    fp32_scales: bool
 
     @property
     def units(self) -> list[str]:
@@ -32,7 +34,7 @@ class Recipe:
     def without(self, kept: Collection[str]) -> "Recipe":
         schemes = {site: scheme for site, scheme in self.schemes.items() if site.name not in kept}
         attentions = {name: node for name, node in self.attentions.items() if name not in kept}
-        return Recipe(self.format, schemes, attentions, self.peaks)
+        return replace(self, schemes=schemes, attentions=attentions)
 
 
 def variant_graphs(denoiser: Network, conditioning: Network, recipe: Recipe) -> list[Rewriter]:
@@ -88,11 +90,11 @@ def _replacements(
     def attention_in_8_bits(name: str, node: ir.Node) -> Value:
         return finish(name, node, fp8_attention(graph, node, recipe.peaks))
 
-    replacements: dict[ir.Node, Callable[[], Value]] = {
-        layer.node: functools.partial(layer_in_8_bits, site, RoundedLayer(graph, layer, recipe.format, scheme))
-        for site, scheme in recipe.schemes.items()
-        for layer in site.layers
-    }
-    return replacements | {
-        node: functools.partial(attention_in_8_bits, n, node) for n, node in recipe.attentions.items()
-    }
+    replacements: dict[ir.Node, Callable[[], Value]] = {}
+    for site, scheme in recipe.schemes.items():
+        for layer in site.layers:
+            rounded = RoundedLayer(graph, layer, recipe.format, scheme, fp32_scales=recipe.fp32_scales)
+            replacements[layer.node] = functools.partial(layer_in_8_bits, site, rounded)
+    for name, node in recipe.attentions.items():
+        replacements[node] = functools.partial(attention_in_8_bits, name, node)
+    return replacements

@@ -25,15 +25,16 @@ class RoundedLayer:
     Make all of these before the graph's other nodes: ONNX Runtime then expands each weight only when it is needed.
     """
 
-    def __init__(self, graph: Rewriter, layer: Layer, format_: Format, scheme: Scheme | None = None) -> None:
+    def __init__(
+        self, graph: Rewriter, layer: Layer, format_: Format, scheme: Scheme | None = None, *, fp32_scales: bool = True
+    ) -> None:
         self._graph, self.layer, self.format, self._scheme = graph, layer, format_, scheme
         self.dtype = dtype_of(layer.weight)
-        # ONNX Runtime has int8 kernels only for fp32 scales.
-        self.scale_dtype = FLOAT32 if format_ == INT8 else self.dtype
+        self.scale_dtype = FLOAT32 if fp32_scales else self.dtype
         name, outputs = layer.name, layer.shape[:1]
         values = graph.weight(f"{name}/values", layer.shape, self._take_values, format_.dtype)
         scales = graph.weight(f"{name}/scales", outputs, lambda: self._rounded[0].scales, self.scale_dtype)
-        # It also wants the zeros spelled out, and fails on some CPUs if layers share them.
+        # ONNX Runtime wants the zeros spelled out, and fails on some CPUs if layers share them.
         zeros = [graph.held(f"{name}/zeros", np.zeros(outputs), format_.dtype)] if format_ == INT8 else []
         self.weight = values.op("DequantizeLinear", scales, *zeros, axis=0, dtype=self.scale_dtype)
         self.bias = None

@@ -11,16 +11,17 @@ from fewstep.metrics import relative_error
 from fewstep.networks import Networks
 from fewstep.progress import progress_bar
 from fewstep_calibration.quantize.formats import Floats
+from fewstep_calibration.running import Wrapped
 
 # Where along a trajectory sensitivity is measured. Early errors move shapes; late ones only add grain.
 MOMENTS = (0.0, 0.1, 0.3, 0.6)
 
 
-class Switched(Networks):
+class Switched(Wrapped):
     """Networks whose denoiser is a switchable one."""
 
     def __init__(self, plain: Networks, units: Sequence[str]) -> None:
-        super().__init__(plain.backend, plain.graphs, low_memory=plain.low_memory)
+        super().__init__(plain)
         self.units = units
         self.inputs: list[Mapping[str, Tensor]] | None = None  # while this is a list, evaluations are added to it
         self.keep(units)

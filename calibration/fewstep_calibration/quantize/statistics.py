@@ -20,7 +20,7 @@ from fewstep_calibration.quantize.attention import attention_nodes
 from fewstep_calibration.quantize.formats import Floats
 from fewstep_calibration.quantize.network import Network
 from fewstep_calibration.quantize.probes import HIGH, LOW, MEAN, PICKS, TOKENS, Probe, at_risk, attention_inputs
-from fewstep_calibration.running import Runner
+from fewstep_calibration.running import Runner, Wrapped
 from fewstep_export.graph import DTYPES
 
 # Whole tokens kept of each activation, on which schemes are compared.
@@ -101,9 +101,9 @@ def _probes(bundle: Bundle, denoiser: Network, *, watch: bool) -> dict[str, Prob
     return probes
 
 
-class _Observed(Networks):
+class _Observed(Wrapped):
     def __init__(self, plain: Networks, probes: Mapping[str, Probe], statistics: Statistics) -> None:
-        super().__init__(plain.backend, plain.graphs, low_memory=plain.low_memory)
+        super().__init__(plain)
         self._probes, self._statistics = probes, statistics
 
     def run(self, name: str, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -1,0 +1,83 @@
+"""What there is to verify in a bundle, and the least PSNR that each must reach."""
+
+from typing import Any, NamedTuple
+
+from fewstep.backends import gpus
+from fewstep.bundle import Bundle
+from fewstep.manifest.engines import Size, covered, engines_by_target
+from fewstep.settings import Options
+from fewstep_calibration.quantize.calibration import MIN_PSNR
+
+# For unquantized networks on other kernels. Rounding alone moves details in a real model's picture.
+FLOAT_PSNR = 25.0
+# A variant or plan is judged on other seeds here, and on fewer, so it may fall this far short of its record.
+MARGIN = 3.0
+
+
+class Subject(NamedTuple):
+    precision: str
+    engines: bool
+    plan: str | None
+    settings: Options  # without the plan: those of the pictures that it should match
+    min_psnr: float
+
+    @property
+    def name(self) -> str:
+        return self.precision + " engines" * self.engines + (f", plan {self.plan}" if self.plan else "")
+
+
+def find_subjects(
+    bundle: Bundle, settings: Options, precision: str | None, plan: str | None, backend: str, device: str
+) -> tuple[list[Subject], dict[str, str]]:
+    """Return the subjects, and why each of the others is left out."""
+    manifest, subjects, skipped = bundle.manifest, [], {}
+    gpu = None if device == "cpu" else gpus.find_gpus()[int(device.removeprefix("cuda:"))]
+    sizes: dict[str, list[Size]] = {}  # of the engines that run here, by each precision that does
+    for name in [precision] if precision else bundle.precisions:
+        variant, graphs = manifest.variants.get(name), bundle.graphs(name)
+        if variant and not variant.passed and not precision:
+            skipped[name] = f"it missed its budget; name it with --precision {name}"
+            continue
+        if name == "fp8" and gpu and gpu.capability < gpus.FP8_CAPABILITY:
+            skipped[name] = f"fp8 needs sm89 or newer, and this GPU is sm{gpu.capability}"
+            continue
+        floor = _floor(bundle, name)
+        if variant and not plan and backend != "tensorrt":
+            subjects.append(Subject(name, False, None, settings, floor))
+        built = {key: one for key, one in engines_by_target(manifest.engines, graphs).items() if "denoiser" in one}
+        here = [one for target, one in built.items() if gpu and target.capability == gpu.capability]
+        sizes[name] = []
+        if (backend == "tensorrt" and (precision or not variant)) or (here and backend in ("auto", "tensorrt")):
+            # Loading explains what is missing, if anything is.
+            sizes[name] = covered(here[-1].values())[0] if here else []
+            for size in [] if plan else _sizes(settings, sizes[name]):
+                subjects.append(Subject(name, True, None, settings | size, floor))
+        elif built:
+            reason = f"the back end is {backend}" if here else f"they are for {next(iter(built))}, not for {device}"
+            skipped[f"{name} engines"] = reason
+
+    for name in [plan] if plan else manifest.plans:
+        fitted = manifest.plans[name]
+        if (at := precision or fitted.precision) not in sizes:
+            skipped[f"plan {name}"] = f"it was fitted on {at}, which is not verified here"
+            continue
+        fits = [size for fit in fitted.fits for size in fit.sizes]
+        runnable = [size for size in fits if size in sizes[at]]
+        own: Any = {key: getattr(fitted.defaults, key) for key in fitted.defaults.__struct_fields__}
+        floor = min(fitted.psnr - MARGIN, _floor(bundle, at))
+        subjects.append(Subject(at, bool(runnable), name, own | _sizes(settings, runnable or fits)[0], floor))
+    return subjects, skipped
+
+
+def _floor(bundle: Bundle, precision: str) -> float:
+    variant = bundle.manifest.variants.get(precision)
+    if variant is None:
+        return FLOAT_PSNR
+    return (variant.score.min_psnr if variant.score else MIN_PSNR) - MARGIN * variant.passed
+
+
+def _sizes(settings: Options, available: list[Size]) -> list[Options]:
+    """The size that was asked for, or else every one there is: each has its own kernels."""
+    if settings.get("width") or settings.get("height") or not available:
+        return [{"width": settings.get("width"), "height": settings.get("height")}]
+    return [{"width": width, "height": height} for width, height in available]

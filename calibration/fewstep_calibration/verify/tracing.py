@@ -1,0 +1,52 @@
+"""Each network's own error: it is given the inputs that the baseline's had, all along one picture."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fewstep.backends.base import Tensor
+from fewstep.metrics import relative_error
+from fewstep.networks import Networks
+from fewstep_calibration.running import Wrapped
+
+# By network, the outputs of each of its runs.
+Trace = dict[str, list[dict[str, NDArray[Any]]]]
+
+
+class Recording(Wrapped):
+    def __init__(self, plain: Networks) -> None:
+        super().__init__(plain)
+        self.trace: Trace = defaultdict(list)
+
+    def run(self, name: str, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        outputs = super().run(name, inputs)
+        self.trace[name].append({key: np.array(self.backend.download(tensor)) for key, tensor in outputs.items()})
+        return outputs
+
+
+class Following(Wrapped):
+    """Compares every output with the trace's, and passes on the trace's."""
+
+    def __init__(self, plain: Networks, trace: Trace, *, own_conditioning: bool) -> None:
+        super().__init__(plain)
+        self._expected = {name: iter(runs) for name, runs in trace.items()}
+        self._own_conditioning = own_conditioning
+        self.errors: dict[str, float] = {}  # the largest of each network's
+
+    def run(self, name: str, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        outputs = super().run(name, inputs)
+        if name == "conditioning" and self._own_conditioning:
+            return outputs  # a variant's holds its smoothing, so it counts as part of the denoiser
+        expected = next(self._expected[name])
+        errors = [error_of(self.backend.download(outputs[key]), expected[key]) for key in outputs if key != "checksum"]
+        self.errors[name] = max([self.errors.get(name, 0.0), *errors])
+        return {key: self.backend.upload(array) for key, array in expected.items()}
+
+
+def error_of(array: NDArray[Any], expected: NDArray[Any]) -> float:
+    error = relative_error(array, expected)
+    return math.inf if math.isnan(error) else error

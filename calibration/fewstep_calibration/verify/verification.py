@@ -1,0 +1,197 @@
+"""From a bundle to a verdict and a report."""
+
+import gc
+import os
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from fewstep import BackendError, FewstepError, Pipeline, RequestError, Settings
+from fewstep.backends import open_backend, resolve_device
+from fewstep.backends.base import Backend
+from fewstep.bundle import Bundle
+from fewstep.files import replacing
+from fewstep.networks import Networks
+from fewstep.progress import progress_bar
+from fewstep.settings import Options, resolve
+from fewstep_calibration.prompts import read_prompts, split_prompts
+from fewstep_calibration.quality import compare
+from fewstep_calibration.quantize.report import read_layers
+from fewstep_calibration.running import Pictures, Runner, pictures_of, require_count, require_psnr
+from fewstep_calibration.verify import report
+from fewstep_calibration.verify.report import Check, Shown, Verification
+from fewstep_calibration.verify.subjects import FLOAT_PSNR, Subject, find_subjects
+from fewstep_calibration.verify.tracing import Following, Recording, Trace
+
+if TYPE_CHECKING:
+    from fewstep_calibration.verify.reference import Reference
+
+SEED = 3_000_000
+# A network whose relative error is past this is wrong, whatever its pictures score.
+MAX_NETWORK_ERROR = 0.25
+
+
+class _Baseline(NamedTuple):
+    """The exported graphs' results."""
+
+    settings: list[Settings]
+    pictures: Pictures
+    trace: Trace  # of the first picture
+    latents: NDArray[np.float32]  # and its final latents
+
+
+def verify(
+    bundle: str | os.PathLike[str],
+    prompts: Sequence[str] | None = None,
+    *,
+    reference: str | os.PathLike[str] | None = None,
+    output: str | os.PathLike[str] | None = None,
+    min_psnr: float | None = None,
+    pictures: int = 8,
+    settings: Options | None = None,
+    precision: str | None = None,
+    plan: str | None = None,
+    backend: str = "auto",
+    device: str | None = None,
+    low_memory: bool = False,
+    progress: bool = False,
+) -> Verification:
+    """Compare a bundle's variants, engines and plans with its exported graphs, and all of them with `reference`.
+
+    `precision` and `plan` narrow that to one. `output` is where to write the HTML report.
+    """
+    require_psnr(min_psnr)
+    require_count(pictures)
+    opened, settings = Bundle(bundle), settings or {}
+    opened.require_graphs()
+    manifest, path = opened.manifest, None if output is None else _writable(Path(output).expanduser())
+    resolve(manifest, "", {"plan": plan} if plan else settings)
+    prompts = read_prompts() if prompts is None else prompts
+    prompts = split_prompts(prompts).held_out if len(set(prompts)) > 1 else prompts
+    runner = Runner(opened, backend, resolve_device(device, precision or manifest.precision), low_memory, progress)
+    subjects, skipped = find_subjects(opened, settings, precision, plan, backend, str(runner.device))
+    if not subjects and reference is None:
+        raise RequestError(
+            f"There is nothing to compare with the {manifest.precision} graphs of {opened.root}. "
+            + "".join(f"Not verified: {name}, as {reason}. " for name, reason in skipped.items())
+            + "Give `--reference MODEL`, or first run `fewstep calibrate`, `build` or `tune`."
+        )
+
+    baselines: dict[bytes, _Baseline] = {}
+
+    def baseline_for(options: Options) -> _Baseline:
+        wanted = pictures_of(manifest, prompts, pictures, options, SEED)
+        if (key := msgspec.json.encode(wanted)) not in baselines:
+            baselines[key] = _baseline(runner, wanted)
+        return baselines[key]
+
+    results: list[tuple[Check, Shown]] = []
+    if reference is not None:
+        from fewstep_calibration.verify.reference import Reference, components_of
+
+        components_of(os.fspath(reference))  # finds a wrong name before the long part
+        main = baseline_for(settings)
+        floor = FLOAT_PSNR if min_psnr is None else min_psnr
+        results.append(_against_diffusers(runner, Reference(os.fspath(reference), manifest), main, floor))
+        gc.collect()  # its hooks hold the reference's weights in a cycle
+    for subject in subjects:
+        baseline, floor = baseline_for(subject.settings), subject.min_psnr if min_psnr is None else min_psnr
+        results.append(_against_baseline(runner, subject, baseline, floor))
+        if reference is not None and baseline is main and (made := results[-1][1].pictures):
+            shown = Shown(main.settings, made, results[0][1].references)
+            results.append(_judged(subject.name, "diffusers", shown, {}, min(floor, results[0][0].min_psnr)))
+
+    checks = [check for check, _ in results]
+    passed = not any(check.faults for check in checks)
+    found = Verification(passed, str(runner.device), checks, skipped, str(path) if path else None)
+    if path:
+        used = dict.fromkeys(subject.precision for subject in subjects if subject.precision in manifest.variants)
+        layers = {name: read_layers(opened, manifest.variants[name]) for name in used}
+        with replacing(path) as temporary:
+            text = report.page(opened.root.name, found, [shown for _, shown in results], layers)
+            temporary.write_text(text, encoding="utf-8", errors="replace")
+    return found
+
+
+def _writable(path: Path) -> Path:
+    if path.exists():
+        with path.open("rb") as stream:
+            if f"<title>{report.TITLE}</title>".encode() not in stream.read(1024):
+                raise RequestError(f"{path} exists and is not a report of `fewstep verify`. Name another file.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if not os.access(path.parent, os.W_OK):
+        raise RequestError(f"{path.parent.resolve()} cannot be written to. Name another place for the report.")
+    return path
+
+
+def _graph_backend(runner: Runner, precision: str) -> Backend:
+    """Open a back end that runs the ONNX graphs themselves: on the device if one is installed, or else on the CPU."""
+    if runner.backend not in ("auto", "tensorrt"):
+        return open_backend(runner.backend, runner.device, runner.bundle, precision)
+    for name in ("xla", "onnxruntime") if runner.device != "cpu" else ():
+        with suppress(BackendError):
+            return open_backend(name, runner.device, runner.bundle, precision)
+    return open_backend("auto", "cpu", runner.bundle, precision)
+
+
+def _baseline(runner: Runner, settings: list[Settings]) -> _Baseline:
+    bundle, precision = runner.bundle, runner.bundle.manifest.precision
+    with closing(
+        Networks(_graph_backend(runner, precision), bundle.graphs(), low_memory=runner.low_memory)
+    ) as networks:
+        recording = Recording(networks)
+        latents = Pipeline(bundle, recording, precision).render(settings[:1]).latents
+        pictures = runner.render(Pipeline(bundle, networks, precision), settings, precision)
+    return _Baseline(settings, pictures, recording.trace, latents)
+
+
+def _against_baseline(runner: Runner, subject: Subject, baseline: _Baseline, floor: float) -> tuple[Check, Shown]:
+    bundle, precision, settings = runner.bundle, subject.precision, baseline.settings
+    made: Pictures = []
+    errors: dict[str, float] = {}
+    faults = []
+    try:
+        if subject.engines:
+            backend = open_backend("tensorrt", runner.device, bundle, precision)
+        else:
+            backend = _graph_backend(runner, precision)
+        with closing(Networks(backend, bundle.graphs(precision), low_memory=runner.low_memory)) as networks:
+            pipeline = Pipeline(bundle, networks, precision)
+            pipeline.batch_size(settings[0])  # refuses a size that has no engine
+            if subject.plan is None:
+                following = Following(networks, baseline.trace, own_conditioning=precision in bundle.manifest.variants)
+                errors = following.errors
+                Pipeline(bundle, following, precision).render(settings[:1])
+            planned = [msgspec.structs.replace(picture, plan=subject.plan) for picture in settings]
+            made = runner.render(pipeline, planned, subject.name)
+    except FewstepError as error:  # the other subjects still get their verdicts
+        faults.append(str(error))
+    return _judged(
+        subject.name, bundle.manifest.precision, Shown(settings, made, baseline.pictures), errors, floor, faults
+    )
+
+
+def _against_diffusers(
+    runner: Runner, reference: "Reference", baseline: _Baseline, floor: float
+) -> tuple[Check, Shown]:
+    with progress_bar("diffusers", len(baseline.settings), show=runner.progress, unit="picture") as bar:
+        shown = Shown(baseline.settings, baseline.pictures, reference.render(baseline.settings, bar.update))
+    errors = reference.errors(baseline.trace, baseline.latents)
+    return _judged(runner.bundle.manifest.precision, "diffusers", shown, errors, floor)
+
+
+def _judged(
+    subject: str, against: str, shown: Shown, errors: dict[str, float], floor: float, faults: Sequence[str] = ()
+) -> tuple[Check, Shown]:
+    quality = compare(shown.pictures, shown.references) if shown.pictures else None
+    wrong = {name: error for name, error in errors.items() if error > MAX_NETWORK_ERROR}
+    faults = [*faults, *(f"its {name} is off by {error:.0%}." for name, error in wrong.items())]
+    if quality and quality.psnr < floor:
+        faults.append(f"its mean PSNR is {quality.psnr:.1f} dB, and it needs {floor:.1f}.")
+    size = shown.settings[0].width, shown.settings[0].height
+    return Check(subject, against, size, floor, quality, errors, faults), shown

@@ -1,0 +1,59 @@
+from pathlib import Path
+from typing import Any
+
+import click
+
+from fewstep_cli import options
+from fewstep_cli.output import print_json, print_table
+
+
+@click.command("verify")
+@options.bundle_argument
+@click.option("--reference", metavar="MODEL", help="Also compare with diffusers running this folder or Hub id.")
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(dir_okay=False, path_type=Path),
+    default="fewstep-verify.html",
+    show_default=True,
+    help="The report to write.",
+)
+@click.option(
+    "--prompts", type=click.Path(path_type=Path), help="A UTF-8 file with a prompt on each line.  [default: built in]"
+)
+@click.option("--pictures", type=int, default=8, show_default=True, help="How many to compare.")
+@click.option("--min-psnr", type=float, metavar="DB", help="The least mean PSNR.  [default: each subject's own]")
+@click.option("--precision", type=click.Choice(options.PRECISIONS), help="Verify only this precision.")
+@click.option("--plan", metavar="NAME", help="Verify only this plan.")
+@options.sampling_options
+@options.backend_options
+@options.json_option
+def command(bundle: Path, reference: str | None, prompts: Path | None, as_json: bool, **given: Any) -> None:
+    """Compare variants, engines and plans with the exported graphs.
+
+    It writes an HTML report, and exits with 1 if any of them falls short.
+    """
+    names = ("output", "pictures", "min_psnr", "precision", "plan", "backend", "device", "low_memory")
+    keywords = {name: given.pop(name) for name in names}
+    settings: Any = options.sampling_settings(**given)
+    with options.needs_extra("export"):
+        from fewstep_calibration.prompts import read_prompts
+        from fewstep_calibration.verify import verify
+        from fewstep_calibration.verify.report import HEADER
+    if reference is not None:
+        with options.needs_extra("distill"):
+            import fewstep_calibration.verify.reference  # noqa: F401
+
+    found = verify(bundle, read_prompts(prompts), reference=reference, settings=settings, progress=True, **keywords)
+    if as_json:
+        print_json(found)
+    else:
+        print_table(HEADER, [check.row for check in found.checks])
+        header, rows = found.network_table
+        if rows:
+            click.echo("\nRelative error of each network:")
+            print_table(header, rows)
+        click.echo("\n".join(["", *found.notes, f"Wrote {found.page}"]))
+    if not found.passed:
+        failed = dict.fromkeys(check.subject for check in found.checks if check.faults)
+        raise click.ClickException(f"Verification failed for {'; '.join(failed)}. See {found.page}.")
