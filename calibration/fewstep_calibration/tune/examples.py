@@ -5,10 +5,9 @@ from contextlib import suppress
 
 from fewstep import RequestError, Settings
 from fewstep.manifest import Manifest
+from fewstep.manifest.engines import Size
 from fewstep.settings import Options, resolve
 from fewstep_calibration.prompts import HELD_OUT_SHARE, split_prompts
-
-Size = tuple[int, int]
 
 NEGATIVE_PROMPTS = (
     "blurry, low quality",
@@ -27,7 +26,7 @@ _FIRST_SEED = 1_000_000_000
 
 
 def default_sizes(manifest: Manifest) -> list[Size]:
-    """The bundle's size, with a wide and a tall one of about its area where the model allows them."""
+    """The bundle's size, a wide and a tall one of about its area if the model allows, and those of its engines."""
     defaults, multiple = manifest.defaults, manifest.latent.scale * manifest.latent.patch
     sizes = []
     for across, down in _SHAPES:
@@ -38,7 +37,7 @@ def default_sizes(manifest: Manifest) -> list[Size]:
         with suppress(RequestError):
             resolve(manifest, "", {"width": width, "height": height})
             sizes.append((width, height))
-    return list(dict.fromkeys(sizes))
+    return list(dict.fromkeys([*sizes, *(size for engine in manifest.engines for size in engine.sizes)]))
 
 
 def examples(

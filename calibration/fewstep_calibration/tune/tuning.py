@@ -12,14 +12,16 @@ import msgspec
 import fewstep
 from fewstep import Pipeline, RequestError, Settings
 from fewstep.bundle import Bundle
+from fewstep.manifest.engines import Size
 from fewstep.manifest.model import Defaults
 from fewstep.planning import plan_for
 from fewstep.progress import progress_bar
 from fewstep.sampling.plan import Plan
-from fewstep.settings import MAX_PICTURES, Options, resolve
+from fewstep.settings import Options, resolve
 from fewstep_calibration.prompts import read_prompts
+from fewstep_calibration.running import require_count, require_psnr
 from fewstep_calibration.tune import report
-from fewstep_calibration.tune.examples import NEGATIVE_PROMPTS, Size, default_sizes, examples
+from fewstep_calibration.tune.examples import NEGATIVE_PROMPTS, default_sizes, examples
 from fewstep_calibration.tune.recording import record
 from fewstep_calibration.tune.storing import store
 from fewstep_calibration.tune.trials import Trial, Trials, render
@@ -53,13 +55,16 @@ def tune(
     compare it with. With no goal, `speedup` is 2.
     """
     _check(name, speedup, min_psnr, pictures)
+    if isinstance(prompts, str) or isinstance(negative_prompts, str):
+        raise RequestError("prompts and negative_prompts are each a list of strings. Read a file with `read_prompts`.")
     opened, settings = Bundle(bundle), settings or {}
     opened.graphs(precision)
     manifest, prompts = opened.manifest, read_prompts() if prompts is None else prompts
     if unknown := set(settings) - (set(Defaults.__struct_fields__) - {"width", "height"}):
         raise RequestError(f"settings has {', '.join(sorted(unknown))}, which a plan cannot record. Leave that out.")
-    reference = plan_for(opened, resolve(manifest, "", settings)[0])
-    budgets = _budgets(reference, resolve(manifest, "", settings)[0].sampler)
+    (example,) = resolve(manifest, "", settings)
+    reference = plan_for(opened, example)
+    budgets = _budgets(reference, example.sampler)
     budget = _budget(reference, budgets, speedup)
     negatives = [text for text in negative_prompts if text and reference.guided]
     choose = partial(examples, manifest, settings, prompts, negatives, count=pictures)
@@ -94,7 +99,7 @@ def tune(
             budget = _least_budget(trials, budgets, min_psnr)
         chosen = trials.fit(budget)
         bar.set_description("Comparing")
-        plain = {} if quick else _comparisons(trials, held_out[0].sampler, budgets, budget)
+        plain = {} if quick else _comparisons(trials, example.sampler, budgets, budget)
 
     curves = {report.FITTED: trials.fitted} | plain
     found = report.Report(
@@ -118,10 +123,8 @@ def _check(name: str, speedup: float | None, min_psnr: float | None, pictures: i
         raise RequestError(f"name is {name!r}; use up to 64 letters, digits, dots, dashes and underscores.")
     if speedup is not None and min_psnr is not None:
         raise RequestError("Both a speedup and a least PSNR are given. One follows from the other, so give only one.")
-    if min_psnr is not None and not 0 < min_psnr < 100:
-        raise RequestError(f"min_psnr is {min_psnr}; it must be between 0 and 100 dB. Try 30.")
-    if not 2 <= pictures <= MAX_PICTURES:
-        raise RequestError(f"pictures is {pictures}; it must be from 2 to {MAX_PICTURES}.")
+    require_psnr(min_psnr)
+    require_count(pictures)
 
 
 def _budgets(reference: Plan, sampler: str) -> range:

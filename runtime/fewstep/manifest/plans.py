@@ -4,6 +4,7 @@ import math
 from typing import TYPE_CHECKING, NoReturn
 
 from fewstep.errors import RequestError
+from fewstep.manifest.engines import Size
 from fewstep.manifest.graphs import File, Positive, Record
 from fewstep.manifest.model import Defaults
 
@@ -11,6 +12,7 @@ if TYPE_CHECKING:
     from fewstep.settings import Settings
 
 _FIXED = [name for name in Defaults.__struct_fields__ if name not in ("width", "height", "shift")]
+_UNCOVERED = ("sigmas", "image", "skip_guidance_layers")
 
 
 class Fit(Record, frozen=True):
@@ -18,7 +20,7 @@ class Fit(Record, frozen=True):
 
     file: File
     shift: float
-    sizes: tuple[tuple[Positive, Positive], ...]  # widths and heights
+    sizes: tuple[Size, ...]
 
 
 class FittedPlan(Record, frozen=True):
@@ -40,8 +42,9 @@ class FittedPlan(Record, frozen=True):
                 "Leave that setting out, go without the plan, or fit another with `fewstep tune`."
             )
 
-        if picture.sigmas is not None:
-            refuse("sigmas", "given", "its own noise levels")
+        for name in _UNCOVERED:
+            if getattr(picture, name):
+                refuse(name, "given", "requests without it")
         for name in _FIXED:
             if getattr(picture, name) != getattr(self.defaults, name):
                 refuse(name, getattr(picture, name), getattr(self.defaults, name))

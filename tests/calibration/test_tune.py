@@ -1,0 +1,224 @@
+import shutil
+
+import msgspec
+import numpy as np
+import pytest
+from PIL import Image
+
+import fewstep
+from fewstep.bundle import Bundle, describe_file
+from fewstep.metrics import psnr
+from fewstep.planning import plan_for
+from fewstep.sampling.plan import MAX_TERMS
+from fewstep.settings import resolve
+from fewstep_calibration.quality import compare
+from fewstep_calibration.tune import fitting, recording, tune
+from fewstep_calibration.tune.examples import NEGATIVE_PROMPTS, examples
+from fewstep_calibration.tune.trials import render
+
+SETTINGS = {"num_inference_steps": 8, "guidance_scale": 3.0, "max_sequence_length": 8}
+SIZES = [(32, 32), (48, 32)]
+PROMPTS = [f"<b>picture</b> number {number}" for number in range(12)]
+SMALL = {"prompts": PROMPTS, "settings": SETTINGS, "sizes": SIZES[:1], "pictures": 4, "quick": True, "device": "cpu"}
+
+
+def ignore(_):
+    pass
+
+
+@pytest.fixture(scope="module")
+def tuned(models, tmp_path_factory):
+    bundle = shutil.copytree(models.bundle("tiny"), tmp_path_factory.mktemp("tuned") / "bundle")
+    report = tune(bundle, PROMPTS, settings=SETTINGS, sizes=SIZES, pictures=16, device="cpu")
+    # Opened from another place, since a bundle may move.
+    with fewstep.load(bundle.rename(bundle.with_name("moved 猫")), device="cpu") as pipeline:
+        yield pipeline, report
+
+
+def test_the_reported_scores_are_those_of_generate(tuned):
+    pipeline, report = tuned
+    _, held_out = examples(pipeline.bundle.manifest, SETTINGS, PROMPTS, NEGATIVE_PROMPTS, SIZES, 16)
+    requests = [msgspec.structs.asdict(picture) for picture in held_out]
+    made = [[pipeline.generate(**r | {"plan": plan}).images[0] for r in requests] for plan in ("fast", None)]
+    assert compare(*made).each_psnr == pytest.approx(report.quality.each_psnr, abs=0.1)
+    assert set(report.groups) == {"32x32", "48x32", "with a negative prompt", "with none"}
+
+
+def test_a_plan_halves_the_passes_through_the_denoiser(tuned, monkeypatch):
+    (pipeline, report), rows = tuned, []
+    denoiser = pipeline.networks.program("denoiser")
+    run = denoiser.run
+    monkeypatch.setattr(denoiser, "run", lambda inputs: rows.append(len(inputs["latents"])) or run(inputs))
+    pipeline.generate("a fox", plan="fast")
+    assert (sum(rows), report.evaluations, report.reference_evaluations) == (8, 8, 16)
+
+
+def test_a_request_takes_the_plans_settings_and_its_result_makes_it_again(tuned):
+    pipeline, _ = tuned
+    first = pipeline.generate("a fox", plan="fast")
+    settings = msgspec.structs.asdict(first.settings[0])
+    assert settings.items() >= (SETTINGS | {"plan": "fast", "width": 32, "height": 32}).items()
+    assert pipeline.generate(**settings).images[0] == first.images[0]
+
+
+def test_previews_end_near_the_picture(tuned):
+    previews = []
+    result = tuned[0].generate(
+        "a fox", seed=1, plan="fast", callback_on_step_end=lambda s: previews.extend(s.preview())
+    )
+    scores = [psnr(preview, result.images[0]) for preview in previews]
+    assert scores[-1] > scores[0]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"num_inference_steps": 28}, "num_inference_steps is 28, .* only 8"),
+        ({"guidance_scale": 3.5}, "guidance_scale is 3.5, .* only 3.0"),
+        ({"sampler": "heun"}, "sampler is heun, .* only euler"),
+        ({"schedule": "even"}, "schedule is even"),
+        ({"shift": 1.0}, "shift is 1.0, .* only 3.0"),
+        ({"sigmas": [1, 0.5]}, "sigmas is given"),
+        ({"image": Image.new("RGB", (32, 32))}, "image is given"),
+        ({"skip_guidance_layers": [0]}, "skip_guidance_layers is given"),
+        ({"max_sequence_length": 77}, "max_sequence_length is 77, .* only 8"),
+        ({"width": 32, "height": 48}, "size is 32x48, .* only 32x32, 48x32"),
+        ({"plan": "slow"}, "'slow'; it must be one of fast"),
+    ],
+)
+def test_what_a_plan_does_not_cover_is_refused_by_name(tuned, options, message):
+    with pytest.raises(fewstep.RequestError, match=message):
+        tuned[0].prepare("a fox", **{"plan": "fast"} | options)
+
+
+def test_the_page_has_curves_pictures_and_escaped_prompts(tuned):
+    bundle = tuned[0].bundle
+    page = bundle.path(bundle.manifest.plans["fast"].report).read_text(encoding="utf-8")
+    assert (page.count("<polyline"), page.count("<img")) == (3, 15)
+    assert "&lt;b&gt;picture" in page
+    assert "<b>" not in page
+
+
+def test_judged_pictures_share_no_prompt_negative_or_seed_with_fitted_ones(tuned):
+    sets = examples(tuned[0].bundle.manifest, {}, PROMPTS, NEGATIVE_PROMPTS, SIZES, 64)
+    for field in ("prompt", "negative_prompt", "seed"):
+        fitted, judged = ({getattr(picture, field) for picture in pictures} - {"", None} for pictures in sets)
+        assert judged
+        assert not fitted & judged
+
+
+@pytest.mark.parametrize(
+    ("model", "sampler", "steps"),
+    [
+        ("tiny", "euler", 40),
+        ("tiny", "heun", 4),
+        ("tiny", "dpmpp_2m", 6),
+        ("tiny:flux-dev", "euler", 6),
+        *(("tiny:sd15", sampler, 6) for sampler in ("euler", "heun", "dpmpp_2m", "ddim", "pndm")),
+        ("tiny:sdxl", "euler", 6),
+    ],
+)
+def test_with_every_evaluation_a_fit_finds_the_sampler_again(models, monkeypatch, model, sampler, steps):
+    monkeypatch.setattr(recording, "SAMPLED_VALUES", 200)  # fewer than a latent has
+    options = SETTINGS | {"sampler": sampler, "num_inference_steps": steps}
+    with fewstep.load(models.bundle(model), device="cpu") as pipeline:
+        fitted, judged = (pipeline.prepare(PROMPTS[:2], seed=seed, **options) for seed in (0, 2))
+        reference = plan_for(pipeline.bundle, fitted[0])
+        choice = tuple((index, reference.guided) for index in range(len(reference.evaluations)))
+        plan, _ = fitting.fit(pipeline, recording.record(pipeline, fitted, reference, ignore), choice, ignore)
+        assert max(map(len, plan.sums)) <= MAX_TERMS
+        assert compare(*(render(pipeline, judged, [own] * 2, ignore) for own in (plan, reference))).worst_psnr > 50
+
+
+def test_a_shift_that_follows_the_size_gets_weights_for_each_area(models, tmp_path):
+    bundle = shutil.copytree(models.bundle("tiny:flux-dev"), tmp_path / "bundle")
+    sizes = [(32, 48), (64, 64), (48, 32)]
+    report = tune(bundle, **SMALL | {"sizes": sizes})
+    assert (report.evaluations, report.reference_evaluations) == (4, 8)
+    with fewstep.load(bundle, plan="fast", device="cpu") as pipeline:
+        assert [fit.sizes for fit in pipeline.bundle.manifest.plans["fast"].fits] == [tuple(sizes[::2]), (sizes[1],)]
+        for width, height in sizes:
+            (picture,) = pipeline.prepare("a fox", width=width, height=height)
+            plans = (plan_for(pipeline.bundle, msgspec.structs.replace(picture, plan=name)) for name in ("fast", None))
+            fitted, reference = ({evaluation.timestep for evaluation in plan.evaluations} for plan in plans)
+            assert fitted < reference
+
+
+@pytest.mark.parametrize("sampler", ["pndm", "heun"])
+def test_a_unet_is_tuned_and_compared_with_its_own_sampler(models, tmp_path, sampler):
+    bundle = shutil.copytree(models.bundle("tiny:sd15"), tmp_path / "bundle")
+    settings = SETTINGS | {"sampler": sampler, "num_inference_steps": 4}
+    report = tune(bundle, **SMALL | {"settings": settings, "sizes": (), "quick": False})
+    assert {point.method for point in report.points} == {"fitted plan", sampler, "euler", "dpmpp_2m"}
+    plain = [p.quality.psnr for p in report.points if p.method != "fitted plan" and p.evaluations <= report.evaluations]
+    assert report.quality.psnr > max(plain)
+
+
+def test_min_psnr_takes_the_smallest_plan_tried_that_reaches_it(bundle_copy):
+    report = tune(bundle_copy, min_psnr=30, **SMALL)
+    assert report.quality.psnr >= 30
+    assert next(p for p in report.points if p.evaluations == report.evaluations - 1).quality.psnr < 30
+    with pytest.raises(fewstep.RequestError, match=r"No shorter plan reaches 99 dB; the best has \d+"):
+        tune(bundle_copy, min_psnr=99, name="other", **SMALL)
+    assert list(Bundle(bundle_copy).manifest.plans) == ["fast"]
+
+
+def test_fitting_again_replaces_that_plan_alone(bundle_copy):
+    for name, speedup in [("a", 2), ("b", 2), ("a", 4)]:
+        tune(bundle_copy, name=name, speedup=speedup, **SMALL)
+    assert {name: plan.evaluations for name, plan in Bundle(bundle_copy).manifest.plans.items()} == {"a": 4, "b": 8}
+    assert len(list((bundle_copy / "derived").iterdir())) == 2
+
+
+def test_low_memory_mode_fits_the_same_plan(bundle_copy):
+    settings = {"settings": SETTINGS | {"num_inference_steps": 3}}
+    reports = [tune(bundle_copy, low_memory=low, **SMALL | settings) for low in (False, True)]
+    assert reports[0].quality == reports[1].quality
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"settings": {"sampler": "lcm"}}, "lcm sampler adds fresh noise"),
+        ({"settings": {"num_inference_steps": 1}}, "at least 2 steps"),
+        ({"settings": {"num_inference_steps": 1000}}, "at most 200 evaluations"),
+        ({"settings": {"seed": 1}}, "settings has seed"),
+        *(({"speedup": speedup}, "above 1 and at most 8") for speedup in (1, -2, 9, np.nan, np.inf)),
+        ({"min_psnr": np.nan}, "min_psnr is nan"),
+        ({"speedup": 2, "min_psnr": 30}, "only one"),
+        *(({"name": name}, "name is") for name in ("", "../up", "a b", "-x", "a\n")),
+        ({"pictures": 0}, "pictures is 0"),
+        ({"prompts": ["one", "one"]}, "at least 2"),
+        ({"prompts": "a fox"}, "list of strings"),
+        ({"sizes": [(33, 32)]}, "multiple of"),
+        ({"precision": "int8"}, "fewstep calibrate"),
+    ],
+    ids=str,
+)
+def test_mistakes_are_refused_before_the_model_loads(models, monkeypatch, options, message):
+    monkeypatch.delattr(fewstep, "load")
+    with pytest.raises(fewstep.FewstepError, match=message):
+        tune(models.bundle("tiny"), **SMALL | options)
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda text: text[:50], lambda text: text.replace('["conditional",0,', '["conditional",9,')]
+)
+def test_a_damaged_plan_is_an_error_even_if_its_checksum_was_updated(tuned, tmp_path, damage):
+    bundle = Bundle(shutil.copytree(tuned[0].bundle.root, tmp_path / "bundle"))
+    fitted, (picture,) = bundle.manifest.plans["fast"], resolve(bundle.manifest, "", {"plan": "fast"})
+    path = bundle.root / fitted.fits[0].file.path
+    path.write_text(damage(path.read_text()))
+    with pytest.raises(fewstep.BundleError, match=r"checksum|should have"):
+        plan_for(bundle, picture)
+    fit = msgspec.structs.replace(fitted.fits[0], file=describe_file(bundle.root, path))
+    bundle.manifest.plans["fast"] = msgspec.structs.replace(fitted, fits=(fit,))
+    with pytest.raises(fewstep.BundleError, match="fewstep tune"):
+        plan_for(bundle, picture)
+
+
+def test_a_plan_from_another_model_is_refused(tuned, models):
+    other = Bundle(models.bundle("tiny", "fp16"))
+    other.manifest.plans.update(tuned[0].bundle.manifest.plans)
+    with pytest.raises(fewstep.BundleError, match="another model"):
+        plan_for(other, resolve(other.manifest, "", {"plan": "fast"})[0])
