@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 
 from fewstep import Pipeline, RequestError, Settings
 from fewstep.backends import open_backend
+from fewstep.batches import BATCH_PIXELS
 from fewstep.bundle import Bundle
 from fewstep.manifest import Graph, Manifest
 from fewstep.metrics import MAX_PSNR
 from fewstep.networks import Networks
-from fewstep.pipeline import BATCH_PIXELS
 from fewstep.progress import progress_bar
 from fewstep.settings import MAX_PICTURES, Options, resolve
 

@@ -92,10 +92,11 @@ def _galleries(check: Check, shown: Shown) -> Iterator[Element]:
         return
     yield html.heading(f"{check.subject} against {check.against}")
     order = np.argsort(check.quality.each_psnr).tolist()
-    for rank, at in [("Worst", order[0]), ("Best", order[-1]), ("Median", order[len(order) // 2])][: len(order)]:
+    ranks = {order[len(order) // 2]: "Median", order[-1]: "Best", order[0]: "Worst"}
+    for at in sorted(ranks, key=order.index):
         picture, pair = shown.settings[at], {check.against: shown.references[at], check.subject: shown.pictures[at]}
         yield html.gallery(
-            f"{rank}, {check.quality.each_psnr[at]:.1f} dB: {picture.prompt} (seed {picture.seed})", pair
+            f"{ranks[at]}, {check.quality.each_psnr[at]:.1f} dB: {picture.prompt} (seed {picture.seed})", pair
         )
 
 
