@@ -44,7 +44,8 @@ def shapes_for(manifest: Manifest, name: str, graph: Graph, sizes: Sequence[Size
         spans = free | (_size_spans(size, manifest.latent.scale) if size else {})
         if size:
             batch = max(1, min(batch, BATCH_PIXELS // (size[0] * size[1])))
-        rows = Span(1, batch * (2 if manifest.defaults.guidance_scale > 1 else 1), 2 * batch)
+        guided = manifest.guidance == "classifier_free" and manifest.defaults.guidance_scale > 1
+        rows = Span(1, 2 * batch if guided else batch, 2 * batch)
         # Prompts are encoded one at a time, but TensorRT-RTX fuses no causal attention whose shapes are all fixed.
         is_encoder = any(encoder.name == name for encoder in manifest.encoders)
         spans |= {"batch": Span(1, batch, batch), "rows": Span(1, 1, 2) if is_encoder else rows}

@@ -11,6 +11,7 @@ import time
 from types import SimpleNamespace
 
 import msgspec
+import onnx
 import pytest
 from click.testing import CliRunner
 
@@ -47,18 +48,21 @@ def built(models, tmp_path_factory):
 
 def compile_one(bundle, name, path, sizes=((32, 32),), graph=None):
     graph = graph or bundle.graphs()[name]
-    profiles = shapes_for(bundle.manifest, name, graph, sizes, 2).profiles
+    profiles = shapes_for(bundle.manifest, name, graph, sizes, 1).profiles
     return compiler.compile_graph(choose_toolchain("sm89", set()), bundle, graph, profiles, path)
+
+
+def count_attention(bundle, name):
+    model = onnx.load(bundle.graph_path(bundle.graphs()[name]), load_external_data=False)
+    return sum(node.op_type == "Attention" for node in model.graph.node)
 
 
 def test_every_attention_is_one_fp16_kernel(built):
     root, report = built
-    onnx = pytest.importorskip("onnx")
     for name, graph in Bundle(root).graphs().items():
-        nodes = onnx.load(root / graph.model.path, load_external_data=False).graph.node
-        count, kernels = sum(node.op_type == "Attention" for node in nodes), report["engines"][name]["kernels"]
+        kernels = report["engines"][name]["kernels"]
         if name in ("clip_l", "clip_g", "t5", "denoiser"):  # a real VAE's one head is too large to fuse
-            assert kernels["attention"] == {"fp16": count}
+            assert kernels["attention"] == {"fp16": count_attention(Bundle(root), name)}
         assert kernels["products"].keys() == ({"fp16"} if graph.weights else set())
 
 
@@ -82,9 +86,12 @@ def test_the_report_shows_other_precisions(models, tmp_path, precision, attentio
     assert not attention or kernels.attention == attention
 
 
-def test_a_denoiser_without_t5_is_fused_too(models, built, tmp_path):
-    log = compile_one(Bundle(models.bundle("tiny", "fp16", t5=False)), "denoiser", tmp_path / "engine")
-    assert count_kernels(log).attention == built[1]["engines"]["denoiser"]["kernels"]["attention"]
+@pytest.mark.parametrize(("model", "t5"), [("tiny", False), ("tiny:sdxl", True), ("tiny:flux-dev", True)])
+def test_other_denoisers_are_fused_too(models, tmp_path, model, t5):
+    bundle = Bundle(models.bundle(model, "fp16", t5=t5))
+    kernels = count_kernels(compile_one(bundle, "denoiser", tmp_path / "engine"))
+    assert kernels.attention == {"fp16": count_attention(bundle, "denoiser")}
+    assert kernels.products.keys() == {"fp16"}
 
 
 def test_only_the_first_profiles_kernels_are_counted(models, tmp_path):

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from PIL import Image
 
 pytest.importorskip("polygraphy")
 
@@ -72,6 +73,18 @@ def test_pictures_equal_onnxruntimes(built, expected, low_memory):
     with fewstep.load(built, low_memory=low_memory) as pipeline:
         assert pipeline.networks.backend.name == "tensorrt"
         assert worst_psnr([pipeline.generate(prompt, **options) for prompt, options in REQUESTS], expected) >= 70
+
+
+@pytest.mark.parametrize(("model", "extra"), [("", {"skip_guidance_layers": [1]}), ("sdxl", {}), ("flux-dev", {})])
+def test_every_family_and_kind_of_request_fits_its_profiles(models, trt, tmp_path, model, extra):
+    bundle = shutil.copytree(models.bundle(f"tiny:{model}" if model else "tiny"), tmp_path / "bundle")
+    assert max(build(bundle, sizes=[(64, 32)], batch=2).errors.values()) < 1e-3
+    image, mask = Image.radial_gradient("L").resize((64, 32)), Image.linear_gradient("L").resize((64, 32))
+    options = {"width": 64, "height": 32, "num_inference_steps": 4, "seed": 5}
+    requests = [options | extra, options | {"image": image, "mask_image": mask, "guidance_scale": 1}]
+    with fewstep.load(bundle, backend="tensorrt") as engines, fewstep.load(bundle, device="cpu") as graphs:
+        expected = [graphs.generate(["a", "b"], **request).images for request in requests]
+        assert worst_psnr([engines.generate(["a", "b"], **request) for request in requests], expected) >= 70
 
 
 def test_concurrent_requests_of_mixed_sizes_equal_serial_ones(built, expected):
