@@ -6,7 +6,7 @@ from typing import NamedTuple
 from fewstep.manifest import Graph, Manifest
 from fewstep.manifest.engines import Size
 from fewstep.manifest.graphs import Ranges
-from fewstep.pipeline import BATCH_PIXELS
+from fewstep.batches import BATCH_PIXELS
 
 # A latent, two guidance branches and one earlier output.
 USUAL_TERMS = 4

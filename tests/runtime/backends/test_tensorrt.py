@@ -78,9 +78,9 @@ def test_pictures_equal_onnxruntimes(built, expected, low_memory):
 @pytest.mark.parametrize(("model", "extra"), [("", {"skip_guidance_layers": [1]}), ("sdxl", {}), ("flux-dev", {})])
 def test_every_family_and_kind_of_request_fits_its_profiles(models, trt, tmp_path, model, extra):
     bundle = shutil.copytree(models.bundle(f"tiny:{model}" if model else "tiny"), tmp_path / "bundle")
-    assert max(build(bundle, sizes=[(64, 32)], batch=2).errors.values()) < 1e-3
-    image, mask = Image.radial_gradient("L").resize((64, 32)), Image.linear_gradient("L").resize((64, 32))
-    options = {"width": 64, "height": 32, "num_inference_steps": 4, "seed": 5}
+    assert max(build(bundle, sizes=[(128, 64)], batch=2).errors.values()) < 1e-3
+    image, mask = Image.radial_gradient("L").resize((128, 64)), Image.linear_gradient("L").resize((128, 64))
+    options = {"width": 128, "height": 64, "num_inference_steps": 4, "seed": 5}
     requests = [options | extra, options | {"image": image, "mask_image": mask, "guidance_scale": 1}]
     with fewstep.load(bundle, backend="tensorrt") as engines, fewstep.load(bundle, device="cpu") as graphs:
         expected = [graphs.generate(["a", "b"], **request).images for request in requests]
