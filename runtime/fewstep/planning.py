@@ -14,7 +14,7 @@ from fewstep.settings import Settings
 _REFIT = "Fit it again with `fewstep tune`."
 
 
-def plan_for(bundle: Bundle, picture: Settings, precision: str = "") -> Plan:
+def plan_for(bundle: Bundle, picture: Settings) -> Plan:
     if picture.plan is None:
         return requested_plan(bundle.manifest, picture)
     fitted = bundle.manifest.plans[picture.plan]

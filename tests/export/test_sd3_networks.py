@@ -87,7 +87,7 @@ def test_decoder(case):
     run, reference = case
     vae, latents = reference.vae, torch.randn((2, 16, 4, 6), generator=torch.Generator().manual_seed(0))
     expected = vae.decode(latents / vae.config.scaling_factor + vae.config.shift_factor).sample
-    assert relative_error(run("decoder", latents=latents)["decoder.conv_out"], expected) < TOLERANCE
+    assert relative_error(run("decoder", latents=latents)["image"], expected) < TOLERANCE
 
 
 @pytest.mark.hub

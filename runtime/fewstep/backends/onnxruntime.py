@@ -1,6 +1,8 @@
 """ONNX Runtime on the CPU, where a device tensor is a numpy array."""
 
+import functools
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -35,8 +37,8 @@ def open_session(bundle: Bundle, graph: Graph, providers: Sequence[Any]) -> ort.
             "optimization.disable_specified_optimizers", "FuseFp16InitializerToFp32NodeTransformer"
         )
         options.execution_order = ort.ExecutionOrder.PRIORITY_BASED  # the default would convert every weight first
-    # Without VNNI, products of unsigned and signed bytes saturate unless this is set.
-    options.add_session_config_entry("session.x64quantprecision", "1")
+    if not _has_vnni():  # products of bytes would saturate; the exact ones take twice as long
+        options.add_session_config_entry("session.x64quantprecision", "1")
     path = bundle.graph_path(graph)
     if graph.weights:
         folder = bundle.path(graph.weights).parent  # a derived graph may share the weights of its source
@@ -45,6 +47,12 @@ def open_session(bundle: Bundle, graph: Graph, providers: Sequence[Any]) -> ort.
         return ort.InferenceSession(path, options, providers=providers, enable_fallback=False)
     except Exception as error:  # its exceptions share no narrower base
         raise BackendError(f"onnxruntime {ort.__version__} cannot load {path}: {error}") from error
+
+
+@functools.cache
+def _has_vnni() -> bool:
+    features = Path("/proc/cpuinfo")
+    return features.exists() and "vnni" in features.read_text()
 
 
 class OnnxRuntimeBackend(Backend):
