@@ -1,6 +1,5 @@
 """diffusers, at its fastest: eager, with its step cache, compiled, and compiled with fp8 linears."""
 
-import copy
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -53,7 +52,6 @@ def _fp8(network: Any) -> Any:
 
 
 MODES: dict[str, Callable[[Any], Any]] = {
-    "eager": lambda network: network,
     "TaylorSeer": _cached,
     "compiled": _compiled,
     "compiled fp8": _fp8,
@@ -72,13 +70,15 @@ def time_diffusers(
     # As with the fp16-safe SDXL VAE that those who want speed use.
     pipeline.vae.register_to_config(force_upcast=False)
     part = "unet" if hasattr(pipeline, "unet") else "transformer"
-    original, own_scheduler = getattr(pipeline, part), pipeline.scheduler
+    kind, own_scheduler = type(getattr(pipeline, part)), pipeline.scheduler
     for mode, workloads in modes.items():
-        setattr(pipeline, part, MODES[mode](original if mode == "eager" else copy.deepcopy(original)))
+        if mode != "eager":  # each mode changes the network, so it starts from a new one
+            getattr(pipeline, part).to("meta")
+            setattr(pipeline, part, MODES[mode](kind.from_pretrained(checkpoint / part, dtype=dtype).to(device)))
         if mode.startswith("compiled"):
             pipeline.vae.to(memory_format=torch.channels_last).decoder.compile(fullgraph=True, dynamic=False)
         for workload in workloads:
-            lcm = workload.sampler == "lcm"
+            lcm = workload.sampler == "lcm" and not isinstance(own_scheduler, diffusers.LCMScheduler)
             pipeline.scheduler = (
                 diffusers.FlowMatchLCMScheduler.from_config(own_scheduler.config) if lcm else own_scheduler
             )
