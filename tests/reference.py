@@ -60,7 +60,10 @@ def reference_picture(
         scheduler.step = functools.partial(scheduler.step, generator=generator)
     pipeline = _for_task(loaded, options)(**loaded.components | {"scheduler": scheduler})
     pipeline.set_progress_bar_config(disable=True)
-    with mock.patch.object(pipeline.vae, "use_tiling", vae_tiling):
+    vae, decode = pipeline.vae, pipeline.vae.decode
+    # SD3's inpainting pipeline, alone, forgets to undo the VAE's shift. fewstep does not copy that.
+    shift_back = vae.config.shift_factor if isinstance(pipeline, diffusers.StableDiffusion3InpaintPipeline) else 0
+    with mock.patch.multiple(vae, use_tiling=vae_tiling, decode=lambda z, **rest: decode(z + shift_back, **rest)):
         return np.asarray(pipeline(prompt, generator=generator, **options).images[0])
 
 

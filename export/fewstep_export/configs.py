@@ -1,11 +1,13 @@
 """Reading a component's config. What a config class does not list is not implemented, and is an error."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal, TypeVar, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, ClassVar, Literal, TypeVar, get_args, get_origin, get_type_hints
 
 import msgspec
 
 from fewstep.errors import CheckpointError
+
+Factor = Annotated[float, msgspec.Meta(gt=0)]
 
 
 class Config(msgspec.Struct, frozen=True):

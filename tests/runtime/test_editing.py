@@ -16,7 +16,8 @@ from fewstep_cli.main import main
 from tests.reference import reference_picture
 
 PROMPT = "a red circle"
-QUICK = {"seed": 3, "num_inference_steps": 5}
+# diffusers' editing pipelines have guidance scales of their own, where a bundle has one.
+QUICK = {"seed": 3, "num_inference_steps": 5, "guidance_scale": 4.0}
 
 
 def photo(width=96, height=64, seed=0):

@@ -20,6 +20,7 @@ def flux(source: Source) -> Model:
         "transformer",
         transformer,
         in_channels=vae.latent_channels * network.PATCH**2,
+        out_channels=transformer.out_channels and transformer.in_channels,
         pooled_projection_dim=clip.hidden_size,
         joint_attention_dim=t5.d_model,
     )

@@ -4,7 +4,7 @@ from itertools import count
 from typing import Literal
 
 from fewstep.manifest.graphs import Positive
-from fewstep_export.configs import Config
+from fewstep_export.configs import Config, Factor
 from fewstep_export.graph import Value
 from fewstep_export.layers import Module
 
@@ -22,7 +22,7 @@ class TaesdConfig(Config, frozen=True):
     act_fn: Literal["relu"] = "relu"
     upsample_fn: Literal["nearest"] = "nearest"
     upsampling_scaling_factor: Literal[2] = 2
-    scaling_factor: float = 1.0
+    scaling_factor: Factor = 1.0
     shift_factor: float | None = 0.0
 
     @property

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fewstep.manifest.graphs import Positive
-from fewstep_export.configs import Config
+from fewstep_export.configs import Config, Factor
 from fewstep_export.graph import FLOAT16, Value
 from fewstep_export.layers import Module, attention, silu, split_heads
 
@@ -31,7 +31,7 @@ class VaeConfig(Config, frozen=True):
     layers_per_block: Positive = 1
     act_fn: Literal["silu", "swish"] = "silu"
     norm_num_groups: Positive = 32
-    scaling_factor: float = 0.18215
+    scaling_factor: Factor = 0.18215
     shift_factor: float | None = None
     latents_mean: Literal[None] = None
     latents_std: Literal[None] = None
