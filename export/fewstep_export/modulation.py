@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fewstep_export.graph import INT32, Value, concat
+from fewstep_export.graph import Value, concat
 from fewstep_export.layers import Module
 
 
@@ -37,12 +37,11 @@ class Modulations:
 
     def without_gates(self, vector: Value, kept: Value, layers: Sequence[str]) -> Value:
         """Zero the gates of each layer whose column of `kept` is 0. Such a layer leaves the streams as they are."""
-        owners = [
-            next(at for at, layer in enumerate(layers) if name.startswith(f"{layer}.")) + 1 if "gate" in part else 0
-            for name, parts in self.layout.items()
-            for part in parts
-        ]
-        graph = vector.graph
-        factors = concat([graph.constant([[1]], kept.dtype).expand(kept.dims(0), 1), kept], 1)
-        factors = factors.op("Gather", graph.constant(owners, INT32), axis=1).cast(vector.dtype).unsqueeze(2)
-        return (vector.reshape(0, len(owners), self.width) * factors).reshape(0, self.size)
+        # Not one table of indices, which would be a weight: low-memory mode unloads the denoiser for any weights.
+        factors = []
+        for name, parts in self.layout.items():
+            at = next((at for at, layer in enumerate(layers) if name.startswith(f"{layer}.")), 0)
+            is_gate = vector.graph.constant(["gate" in part for part in parts], kept.dtype)
+            factors.append((kept.slice(1, at, at + 1) - 1.0) * is_gate + 1.0)
+        gated = vector.reshape(0, -1, self.width) * concat(factors, 1).cast(vector.dtype).unsqueeze(2)
+        return gated.reshape(0, self.size)

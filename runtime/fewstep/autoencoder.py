@@ -32,8 +32,10 @@ class Autoencoder:
         image = _tiled(decode_tile, whole.shape[2:], self._latent.tile, self._latent.scale)
         return ((image * 0.5 + 0.5).clip(0, 1) * 255).round().astype(np.uint8).transpose(0, 2, 3, 1)
 
-    def original(self, pictures: Sequence[Settings], noise: Floats | None) -> Original:
+    def original(self, pictures: Sequence[Settings], noise: Floats | None) -> Original | None:
         """Encode the images of pictures that are edited. `noise` picks each latent from the VAE's distribution."""
+        if pictures[0].image is None:
+            return None
         upload, scale, first = self._networks.backend.upload, self._latent.scale, pictures[0]
         padded = np.stack([_padded(picture.image.array, picture) for picture in pictures if picture.image])
         # Split into cells, the picture has the dimensions that every other graph has.

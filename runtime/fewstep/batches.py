@@ -1,5 +1,6 @@
 """Which pictures go through the networks together, and the noise that they start from."""
 
+import math
 from collections.abc import Hashable, Sequence
 from itertools import product
 
@@ -95,6 +96,8 @@ def checked_latents(latents: ArrayLike, latent: Latent, pictures: Sequence[Setti
         array = np.asarray(latents, np.float32)
     except (TypeError, ValueError) as error:
         raise RequestError(f"latents is not an array of numbers ({error}); give one of shape {expected}.") from error
+    if latent.packed and array.ndim == 3 and array.shape[::2] == (len(pictures), latent.channels * latent.patch**2):
+        array = _unpacked(latent, array.reshape(expected)) if array.size == math.prod(expected) else array
     if array.shape != expected:
         raise RequestError(f"latents has shape {array.shape}; this number and size of pictures needs {expected}.")
     if not np.isfinite(array).all():

@@ -53,7 +53,7 @@ def read_image(name: str, source: object, background: str = "white") -> Image.Im
                 return _flattened(name, image, background)
     except RequestError:
         raise
-    except (OSError, ValueError, TypeError, SyntaxError, Image.DecompressionBombError) as error:
+    except Exception as error:  # Pillow's decoders share no narrower base
         raise RequestError(f"{name} ({label}) cannot be read: {error}. Give one of {', '.join(FORMATS)}.") from error
     raise RequestError(f"{name} is {label}; it must be one PIL image, array, path or binary file.")
 

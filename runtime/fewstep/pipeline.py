@@ -15,7 +15,6 @@ from PIL import Image
 from fewstep.autoencoder import Autoencoder, restored
 from fewstep.backends import open_backend
 from fewstep.backends.base import Tensor
-from fewstep.batches import BATCH_PIXELS as BATCH_PIXELS
 from fewstep.batches import MAX_BATCH as MAX_BATCH
 from fewstep.batches import batch_key, batch_size, checked_latents, draw_noise
 from fewstep.bundle import Bundle
@@ -112,15 +111,14 @@ class Pipeline:
         if options.get("plan") is None:
             options["plan"] = self.plan
         pictures = resolve(self.bundle.manifest, prompt, options)
-        for picture in pictures:
-            self._plan(picture)
+        plan_for(self.bundle, pictures[0])
         self.loras.check(pictures[0].loras)
         self.batch_size(pictures[0])
         return pictures
 
     def batch_key(self, picture: Settings) -> Hashable:
         """Pictures with equal keys can be rendered together."""
-        return batch_key(picture, self._plan(picture))
+        return batch_key(picture, plan_for(self.bundle, picture))
 
     def batch_size(self, picture: Settings) -> int:
         """Return how many pictures like this one go through the networks at once."""
@@ -136,7 +134,7 @@ class Pipeline:
     ) -> Result:
         """Make pictures from `prepare` that share a `batch_key`. `plans` replaces the ones that they name."""
         started = time.perf_counter()
-        plans = plans or [self._plan(picture) for picture in pictures]
+        plans = plans or [plan_for(self.bundle, picture) for picture in pictures]
         if len(keys := {batch_key(picture, plan) for picture, plan in zip(pictures, plans, strict=True)}) != 1:
             raise RequestError(f"These pictures have {len(keys)} batch keys; render one group of equal keys at a time.")
         start = None if latents is None else checked_latents(latents, self.bundle.manifest.latent, pictures)
@@ -151,11 +149,7 @@ class Pipeline:
                 with self._stage(timings, "encode") as checksums:
                     prompts = self.encoder.encode(settings, negative=plans[0].guided)
                     noise = self.noise(settings, plans[0], None if start is None else start[first : batch.stop])
-                    original = (
-                        self.autoencoder.original(settings, noise.pop(("image", 0), None))
-                        if settings[0].image
-                        else None
-                    )
+                    original = self.autoencoder.original(settings, noise.pop(("image", 0), None))
                     checksums += [(name, e.outputs["checksum"]) for row in prompts for name, e in row.items()]
                 with self._stage(timings, "condition") as checksums:
                     timesteps = [evaluation.timestep for evaluation in plans[0].evaluations]
@@ -189,9 +183,6 @@ class Pipeline:
 
     def _pixels(self, latents: Tensor, pictures: Sequence[Settings]) -> list[NDArray[np.uint8]]:
         return list(map(restored, self.autoencoder.decode(latents, tiled=pictures[0].vae_tiling), pictures))
-
-    def _plan(self, picture: Settings) -> Plan:
-        return plan_for(self.bundle, picture)
 
     @contextmanager
     def _stage(self, timings: Counter[str], name: str) -> Iterator[list[tuple[str, Tensor]]]:

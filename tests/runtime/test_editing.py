@@ -1,5 +1,6 @@
 """Image-to-image and inpainting."""
 
+import contextlib
 import io
 import pickle
 
@@ -7,6 +8,8 @@ import msgspec
 import numpy as np
 import pytest
 from click.testing import CliRunner
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import ExifTags, Image
 
 import fewstep
@@ -157,6 +160,18 @@ def test_pictures_as_people_have_them(form):
 def test_bad_edits_are_refused(pipeline, options, message):
     with pytest.raises(fewstep.RequestError, match=message):
         pipeline.prepare(PROMPT, **{"image": photo()} | options)
+
+
+@given(st.sampled_from(["PNG", "JPEG", "WEBP", "TIFF", "GIF", "BMP", "AVIF"]), st.randoms(use_true_random=False))
+@pytest.mark.filterwarnings("ignore")
+def test_a_damaged_file_is_read_or_refused(kind, random):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    data = bytearray(saved(photo(16, 16), kind, exif=exif).getvalue())
+    for _ in range(3):
+        data[random.randrange(120)] = random.randrange(256)
+    with contextlib.suppress(fewstep.RequestError):
+        assert read_image("image", io.BytesIO(data)).mode == "RGB"
 
 
 def test_from_the_command_line(models, pipeline, tmp_path):

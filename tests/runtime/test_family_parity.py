@@ -2,10 +2,14 @@
 
 import functools
 
+import diffusers
 import pytest
+import torch
+from click.testing import CliRunner
 
 import fewstep
 from fewstep.metrics import psnr
+from fewstep_cli.main import main
 from tests.reference import reference_picture
 
 PROMPT = "a red circle left of a blue square"
@@ -91,3 +95,32 @@ def test_pictures_in_a_batch_keep_their_own_settings(models, model, requests):
         assert psnr(*together) < 60
         for picture, image in zip(pictures, together, strict=True):
             assert psnr(image, pipeline.render([picture]).images[0]) >= 70
+
+
+def test_flux_takes_latents_packed_or_not(models):
+    name, options, latents = (
+        "tiny:flux-dev",
+        options_for("flux"),
+        torch.randn(1, 16, 8, 12, generator=torch.manual_seed(0)),
+    )
+    packed = diffusers.FluxPipeline._pack_latents(latents, *latents.shape)
+    expected = reference_picture(models.checkpoint(name), PROMPT, latents=packed, **options)
+    with fewstep.load(models.bundle(name), device="cpu") as pipeline:
+        for given in (latents, packed):
+            assert psnr(pipeline.generate(PROMPT, latents=given.numpy(), **options).images[0], expected) >= 70
+
+
+def test_the_command_says_when_a_negative_prompt_is_not_read(models, tmp_path):
+    for model, noted in [("lcm-sd15", True), ("sd15", False)]:
+        arguments = [
+            models.bundle(f"tiny:{model}"),
+            PROMPT,
+            "--negative",
+            "dark",
+            "--steps",
+            1,
+            "-o",
+            tmp_path / "a.png",
+        ]
+        run = CliRunner().invoke(main, ["generate", *map(str, arguments)])
+        assert (run.exit_code, "has no effect" in run.stderr) == (0, noted)

@@ -9,6 +9,7 @@ from PIL import Image
 import fewstep
 from fewstep.bundle import Bundle
 from fewstep.files import replacing
+from fewstep.planning import plan_for
 from fewstep.progress import progress_bar
 from fewstep.settings import resolve
 from fewstep_cli import options
@@ -68,7 +69,11 @@ def command(
     loading["loras"], given["loras"] = named_loras(given["loras"])
     settings: Any = options.sampling_settings(**given)
     # Mistakes are found before the model is loaded, which can take a minute.
-    pictures = len(resolve(Bundle(bundle).manifest, prompts, settings))
+    opened = Bundle(bundle)
+    checked = resolve(opened.manifest, prompts, settings)
+    if not plan_for(opened, checked[0]).guided and any(checked[0].negative_prompts):
+        click.echo("Note: the negative prompt has no effect on this model at this guidance.", err=True)
+    pictures = len(checked)
     paths = _new_paths(pictures) if output is None else _named_paths(output, pictures, overwrite)
     for folder in {path.parent for path in paths}:
         folder.mkdir(parents=True, exist_ok=True)
