@@ -1,0 +1,69 @@
+"""What the server's tests share."""
+
+import base64
+import io
+import socket
+from contextlib import contextmanager
+from urllib.parse import urlsplit
+
+import msgspec
+import numpy as np
+import openai
+from PIL import Image
+
+from benchmarks.serving_process import wait_for
+
+FAULTY = ("-m", "tests.server.faults")
+GENERATIONS = "/v1/images/generations"
+STEPS = 3
+
+
+def client_of(url, key="unused", retries=0):
+    direct = openai.DefaultHttpxClient(trust_env=False)
+    return openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=retries, timeout=120, http_client=direct)
+
+
+def generate(client, prompt, *, seed=0, extra=None, **fields):
+    extra = {"seed": seed, "num_inference_steps": STEPS, **(extra or {})}
+    return client.images.generate(prompt=prompt, **{"size": "32x32", **fields}, extra_body=extra)
+
+
+def expected(pipeline, prompt, *, seed=0, **options):
+    options = {"width": 32, "height": 32, "num_inference_steps": STEPS, **options}
+    return pipeline.generate(prompt, seed=seed, **options).images
+
+
+def opened(b64_json):
+    return Image.open(io.BytesIO(base64.b64decode(b64_json)))
+
+
+def distance(b64_json, image):
+    """The largest difference in any pixel. Rounding in another batch makes it at most 1."""
+    return np.abs(np.asarray(opened(b64_json), int) - np.asarray(image, int)).max()
+
+
+@contextmanager
+def raw_request(server, fields):
+    """Send a request, and leave without its answer when the block ends."""
+    body, address = msgspec.json.encode({"size": "32x32", **fields}), urlsplit(server.url)
+    with socket.create_connection((address.hostname, address.port)) as connection:
+        head = f"POST {GENERATIONS} HTTP/1.1\r\nHost: {address.netloc}\r\nContent-Length: {len(body)}\r\n\r\n"
+        connection.sendall(head.encode() + body)
+        yield connection
+
+
+def wait_for_queue(server, *, running, waiting):
+    names = "fewstep_requests_running", "fewstep_requests_waiting"
+    wait_for(lambda: tuple(map(server.metric, names)) == (running, waiting))
+
+
+@contextmanager
+def device_held(server, pool, gate):
+    """Keep a server from `FAULTY` busy, so that the requests in the block are all queued when it ends."""
+    held = pool.submit(generate, client_of(server.url), f"hold {gate}")
+    try:
+        wait_for_queue(server, running=1, waiting=0)
+        yield held
+    finally:
+        gate.touch()
+    held.result()

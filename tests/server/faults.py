@@ -1,0 +1,36 @@
+"""`fewstep serve`, with a test double around `Pipeline.render` for what a CPU does not do on request.
+
+A prompt "hold PATH" waits in its first step, and so does the warm-up for $HOLD_WARM_UP, until that file exists.
+"""
+
+import os
+from pathlib import Path
+
+from benchmarks.serving_process import wait_for
+from fewstep.errors import DeviceError, NonFiniteError
+from fewstep.pipeline import Pipeline
+from fewstep.server.logs import log
+from fewstep_cli.main import main
+
+FAILURES = {"overflow": NonFiniteError("The denoiser network produced NaN."), "lose the device": DeviceError("Lost.")}
+render = Pipeline.render
+
+
+def faulty_render(self, pictures, *, callback_on_step_end):
+    prompts = [picture.prompt or f"hold {os.environ.get('HOLD_WARM_UP', '/')}" for picture in pictures]
+
+    def after(step):
+        log("step", index=step.index, seeds=[picture.seed for picture in pictures])
+        for prompt in prompts:
+            if prompt.startswith("hold "):
+                wait_for(Path(prompt.removeprefix("hold ")).exists)
+            if prompt in FAILURES and step.index == 1:
+                raise FAILURES[prompt]
+        callback_on_step_end(step)
+
+    return render(self, pictures, callback_on_step_end=after)
+
+
+if __name__ == "__main__":
+    Pipeline.render = faulty_render
+    main()

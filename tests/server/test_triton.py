@@ -1,0 +1,89 @@
+"""The repository in deploy/triton, in the Triton server that NVIDIA's `nvidia-pytriton` wheel holds."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import sysconfig
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from benchmarks.serving_process import ROOT, get, wait_for
+from tests.server.clients import STEPS, distance, expected
+
+pytestmark = pytest.mark.skipif(not find_spec("pytriton"), reason="nvidia-pytriton is not installed")
+BATCH = 5
+
+
+@pytest.fixture(scope="module")
+def triton(bundle, tmp_path_factory):
+    wheel, folder = Path(find_spec("pytriton").origin).parent, tmp_path_factory.mktemp("triton")
+    model = shutil.copytree(ROOT / "deploy" / "triton", folder / "models") / "fewstep"
+    # Waiting for a whole batch, however long it takes, makes the batches known.
+    waiting = f"max_queue_delay_microseconds: 100000000 preferred_batch_size: [{BATCH}]"
+    config = (model / "config.pbtxt").read_text().replace("max_queue_delay_microseconds: 1000", waiting)
+    (model / "config.pbtxt").write_text(config.replace('"/bundle"', json.dumps(str(bundle))))
+    stubs = wheel / "tritonserver" / "python_backend_stubs" / sysconfig.get_python_version()
+    backends = shutil.copytree(wheel / "tritonserver" / "backends", folder / "backends")
+    shutil.copy(stubs / "triton_python_backend_stub", backends / "python")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    command = [
+        wheel / "tritonserver" / "bin" / "tritonserver",
+        f"--model-repository={model.parent}",
+        f"--backend-directory={backends}",
+        *("--http-address=127.0.0.1", f"--http-port={address.partition(':')[2]}"),
+        *(f"--allow-{service}=false" for service in ("grpc", "metrics", "sagemaker", "vertex-ai")),
+    ]
+    libraries = [sysconfig.get_config_var("LIBDIR"), str(wheel.parent / "nvidia_pytriton.libs")]
+    environment = os.environ | {
+        "LD_LIBRARY_PATH": os.pathsep.join(libraries),
+        # The stub ignores PYTHONPATH, and takes its packages from the first Python on PATH.
+        "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
+    }
+    with subprocess.Popen(command, env=environment) as process:
+        try:
+            wait_for(lambda: get(f"http://{address}/v2/health/ready")[0] == 200 or process.poll() is not None)
+            assert process.poll() is None
+            yield address
+        finally:
+            process.terminate()
+
+
+def infer(address, fields, **files):
+    import tritonclient.http as triton
+
+    inputs = []
+    for name, content in {"request": json.dumps(fields).encode(), **files}.items():
+        array = np.frombuffer(content, np.uint8)[None]
+        inputs.append(triton.InferInput(name, array.shape, "UINT8").set_data_from_numpy(array))
+    with triton.InferenceServerClient(address, network_timeout=120) as client:
+        return json.loads(client.infer("fewstep", inputs).as_numpy("response").tobytes())
+
+
+def test_a_mixed_batch_gives_each_request_the_librarys_pictures(triton, pipeline, pool):
+    common = {"size": "32x32", "num_inference_steps": STEPS, "seed": 0}
+    requests = [
+        {"prompt": "a fox"},
+        {"prompt": "a fox", "size": "33x32"},
+        {"prompt": "雪 and an owl", "n": 2, "seed": 5},
+        {"prompt": "a hare", "size": "48x32"},
+        {"prompt": "a hare", "stream": True},
+    ]
+    fox, bad, owls, hare, streamed = (pool.submit(infer, triton, common | request) for request in requests)
+    images = [
+        *expected(pipeline, "a fox"),
+        *expected(pipeline, "雪 and an owl", seed=5, num_images_per_prompt=2),
+        *expected(pipeline, "a hare", width=48),
+    ]
+    entries = [entry for future in (fox, owls, hare) for entry in future.result()["data"]]
+    assert max(distance(entry["b64_json"], image) for entry, image in zip(entries, images, strict=True)) <= 1
+    assert "[400] width is 33" in str(bad.exception())
+    assert "one answer" in str(streamed.exception())
+    (statistics,) = json.loads(get(f"http://{triton}/v2/models/fewstep/stats")[1])["model_stats"]
+    assert [batch["batch_size"] for batch in statistics["batch_stats"]] == [BATCH]
