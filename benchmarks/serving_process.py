@@ -9,8 +9,9 @@ import time
 import urllib.error
 import urllib.request
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -58,6 +59,9 @@ class Server:
         if not self.events(name):
             raise RuntimeError(f"The server ended before it was {name}:\n{self.log.read_text()}")
         return self.events(name)[0]
+
+    def connection(self) -> closing[HTTPConnection]:
+        return closing(HTTPConnection(self.url.removeprefix("http://"), timeout=300))
 
     def metric(self, name: str, **labels: str) -> float:
         families = text_string_to_metric_families(get(f"{self.url}/metrics")[1])

@@ -2,11 +2,9 @@
 
 import base64
 import io
-import socket
+import json
 from contextlib import contextmanager
-from urllib.parse import urlsplit
 
-import msgspec
 import numpy as np
 import openai
 from PIL import Image
@@ -37,6 +35,11 @@ def opened(b64_json):
     return Image.open(io.BytesIO(base64.b64decode(b64_json)))
 
 
+def file_of(image, kind="png", **options):
+    image.save(file := io.BytesIO(), kind, **options)
+    return file.getvalue()
+
+
 def distance(b64_json, image):
     """The largest difference in any pixel. Rounding in another batch makes it at most 1."""
     return np.abs(np.asarray(opened(b64_json), int) - np.asarray(image, int)).max()
@@ -45,11 +48,9 @@ def distance(b64_json, image):
 @contextmanager
 def raw_request(server, fields):
     """Send a request, and leave without its answer when the block ends."""
-    body, address = msgspec.json.encode({"size": "32x32", **fields}), urlsplit(server.url)
-    with socket.create_connection((address.hostname, address.port)) as connection:
-        head = f"POST {GENERATIONS} HTTP/1.1\r\nHost: {address.netloc}\r\nContent-Length: {len(body)}\r\n\r\n"
-        connection.sendall(head.encode() + body)
-        yield connection
+    with server.connection() as connection:
+        connection.request("POST", GENERATIONS, json.dumps({"size": "32x32", **fields}))
+        yield
 
 
 def wait_for_queue(server, *, running, waiting):

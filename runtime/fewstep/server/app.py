@@ -14,7 +14,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from fewstep.server.access import Access
-from fewstep.server.bodies import read_generation
+from fewstep.server.bodies import read_edit, read_generation
 from fewstep.server.errors import ApiError
 from fewstep.server.exchange import Exchange
 from fewstep.server.logs import log
@@ -44,6 +44,10 @@ def create_app(service: Service, access: Access) -> FastAPI:
     @app.post("/v1/images/generations")
     async def generations() -> Response:
         return Exchange(service, held, "image_generation", read_generation)
+
+    @app.post("/v1/images/edits")
+    async def edits() -> Response:
+        return Exchange(service, held, "image_edit", read_edit)
 
     @app.get("/v1/models")
     async def models() -> Response:

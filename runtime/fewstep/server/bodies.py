@@ -1,20 +1,44 @@
 """Reading a request from HTTP, within limits."""
 
 import asyncio
+import reprlib
 
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.types import Message
 
-from fewstep.server.errors import ApiError
+from fewstep.server.errors import ApiError, invalid
 from fewstep.server.request import ImageRequest
+from fewstep.server.uploads import FILES, Files
 
 MAX_JSON_BYTES = 1 << 20
+MAX_FORM_BYTES = 32 << 20
 # A client that stalls for longer would keep a place in the queue from others.
 CLIENT_SECONDS = 60
+_EDIT_FORM = "Send multipart/form-data with one file as image, at most one as mask, and the other fields as text."
 
 
-async def read_generation(http: Request) -> ImageRequest:
-    return ImageRequest.from_json(await _limited(http, MAX_JSON_BYTES).body())
+async def read_generation(http: Request) -> tuple[ImageRequest, Files]:
+    return ImageRequest.from_json(await _limited(http, MAX_JSON_BYTES).body()), {}
+
+
+async def read_edit(http: Request) -> tuple[ImageRequest, Files]:
+    fields, files = dict[str, object](), dict[str, bytes]()
+    try:
+        async with _limited(http, MAX_FORM_BYTES).form(max_files=16, max_fields=64) as form:
+            for key, value in form.multi_items():
+                name = key.removesuffix("[]")  # how OpenAI's clients send a list of pictures
+                if isinstance(value, str) == (name in FILES) or name in files:
+                    raise invalid(None, f"{reprlib.repr(key)} is out of place. {_EDIT_FORM}")
+                if isinstance(value, str):
+                    fields[key] = value
+                else:
+                    files[name] = await value.read()
+    except HTTPException as error:
+        raise invalid(None, f"The form cannot be read ({error.detail.rstrip('.')}). {_EDIT_FORM}") from None
+    if "image" not in files:
+        raise invalid("image", f"image is missing. {_EDIT_FORM}")
+    return ImageRequest.of(fields), files
 
 
 def _limited(http: Request, limit: int) -> Request:

@@ -18,8 +18,9 @@ from fewstep.server.errors import ApiError, explain
 from fewstep.server.logs import log
 from fewstep.server.request import ImageRequest
 from fewstep.server.service import Picture, Service
+from fewstep.server.uploads import Files
 
-Reader = Callable[[Request], Awaitable[ImageRequest]]
+Reader = Callable[[Request], Awaitable[tuple[ImageRequest, Files]]]
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream"),
@@ -45,8 +46,8 @@ class Exchange(Response):
         self._send, outcome, code = send, "cancelled", None
         try:
             self._take_a_place()
-            request = await self._read(Request(scope, receive))
-            response = await _unless_disconnected(receive, self._answer(request))
+            request, files = await self._read(Request(scope, receive))
+            response = await _unless_disconnected(receive, self._answer(request, files))
             outcome = "ok"
         except ClientDisconnect:
             return
@@ -70,13 +71,13 @@ class Exchange(Response):
             raise ApiError(429, "queue_full", message, retry_after=seconds)
         self._held.add(self)
 
-    async def _answer(self, request: ImageRequest) -> Response | bytes:
+    async def _answer(self, request: ImageRequest, files: Files) -> Response | bytes:
         """Return the whole response or, if it is streamed, its end."""
         service, loop, frames = self._service, asyncio.get_running_loop(), asyncio.Queue[Future[Picture]]()
         if not service.pipeline.done():
             await asyncio.shield(asyncio.wrap_future(service.pipeline))
         job = self._job = await asyncio.to_thread(
-            service.prepare, request, lambda frame: loop.call_soon_threadsafe(frames.put_nowait, frame)
+            service.prepare, request, files, lambda frame: loop.call_soon_threadsafe(frames.put_nowait, frame)
         )
         service.batcher.submit(job)
         if request.stream:

@@ -12,10 +12,13 @@ def log(event: str, **fields: object) -> None:
 
 
 def log_to_stderr() -> None:
-    """Write this package's events, and uvicorn's warnings, to standard error."""
+    """Write this package's events, and the web server's warnings, to standard error."""
     handler = logging.StreamHandler()
     handler.setFormatter(_JsonFormatter())
-    for logger, level in (_logger, logging.INFO), (logging.getLogger("uvicorn"), logging.WARNING):
+    # The form parser's warnings quote the request.
+    levels = {_logger.name: logging.INFO, "uvicorn": logging.WARNING, "python_multipart": logging.CRITICAL}
+    for name, level in levels.items():
+        logger = logging.getLogger(name)
         logger.handlers, logger.propagate = [handler], False
         logger.setLevel(level)
 

@@ -41,6 +41,7 @@ class ImageRequest(msgspec.Struct, frozen=True):
     seed: Whole = None
     sampler: Text = None
     plan: Text = None
+    strength: Number = None
 
     @classmethod
     def from_json(cls, body: bytes) -> Self:
@@ -78,6 +79,7 @@ class ImageRequest(msgspec.Struct, frozen=True):
             seed=self.seed,
             sampler=self.sampler,
             plan=self.plan,
+            strength=self.strength,
         )
 
 

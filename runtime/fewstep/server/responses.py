@@ -44,14 +44,14 @@ def _event(name: str, fields: Mapping[str, object]) -> bytes:
 
 
 def _about(request: ImageRequest, model: str, picture: Picture) -> dict[str, object]:
-    size = f"{picture.settings.width}x{picture.settings.height}"
+    size = "x".join(map(str, picture.size))
     return {"model": model, "size": size, "output_format": request.output_format, "background": "opaque"}
 
 
 def _entry(picture: Picture) -> dict[str, object]:
     entry: dict[str, object] = {
         "b64_json": picture.file,
-        "seed": picture.settings.seed,
+        "seed": picture.seed,
     }  # msgspec writes bytes as base64
     if picture.truncated:
         entry["truncated"] = [{"encoder": c.encoder, "negative": c.negative, "text": c.text} for c in picture.truncated]

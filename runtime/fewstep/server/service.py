@@ -17,15 +17,16 @@ from fewstep.server.logs import log
 from fewstep.server.metrics import Metrics
 from fewstep.server.request import ImageRequest
 from fewstep.server.safety import Safety
+from fewstep.server.uploads import Files, edit_options
 from fewstep.server.warmup import warm_up
-from fewstep.settings import Settings
 
 
 class Picture(NamedTuple):
     """A frame that has passed the safety check, as a file."""
 
     picture: int
-    settings: Settings
+    seed: int
+    size: tuple[int, int]
     file: bytes
     preview: int | None
     truncated: Sequence[Truncation]
@@ -66,13 +67,13 @@ class Service:
         self._device.shutdown()
         self._encoders.shutdown()
 
-    def prepare(self, request: ImageRequest, deliver: Callable[[Future[Picture]], object]) -> Job:
+    def prepare(self, request: ImageRequest, files: Files, deliver: Callable[[Future[Picture]], object]) -> Job:
         """Check a request and return a job for the batcher. Its pictures are delivered in order, as futures."""
         pipeline, config = self.pipeline.result(), self.config
         if (steps := request.num_inference_steps or 0) > config.max_steps:
             message = f"num_inference_steps is {steps}; this server takes at most {config.max_steps}."
             raise invalid("num_inference_steps", message)
-        pictures = pipeline.prepare(request.prompt, **request.options)
+        pictures = pipeline.prepare(request.prompt, **(request.options | edit_options(files)))
         first = pictures[0]
         if first.width * first.height > config.max_pixels:
             message = f"size is {first.width}x{first.height}; this server makes at most {config.max_pixels:,} pixels."
@@ -87,7 +88,9 @@ class Service:
                 self._safety.check(settings, frame.image)
                 options = {"compress_level": 1} if request.output_format == "png" else {}
                 frame.image.save(file, request.output_format, quality=request.output_compression, **options)
-            return Picture(frame.picture, settings, file.getvalue(), frame.preview, frame.truncated)
+            return Picture(
+                frame.picture, settings.seed, frame.image.size, file.getvalue(), frame.preview, frame.truncated
+            )
 
         def encode(frame: Frame | ApiError) -> None:
             deliver(self._encoders.submit(finish, frame))

@@ -20,6 +20,7 @@ from fewstep.server.logs import log_to_stderr
 from fewstep.server.request import ImageRequest
 from fewstep.server.responses import images_body
 from fewstep.server.service import Picture, Service
+from fewstep.server.uploads import FILES
 
 
 class _Accepted(NamedTuple):
@@ -68,7 +69,8 @@ class TritonPythonModel:
         if request.stream:
             raise invalid("stream", "stream is true, and Triton gives one answer to a request. Leave it out.")
         pictures = SimpleQueue[Future[Picture]]()
-        return _Accepted(request, self._service.prepare(request, pictures.put), pictures)
+        files = {name: file for name in FILES if (file := _input(inference, name)) is not None}
+        return _Accepted(request, self._service.prepare(request, files, pictures.put), pictures)
 
     def _answer(self, accepted: _Accepted) -> Any:
         pictures = [accepted.pictures.get().result() for _ in accepted.job.pictures]

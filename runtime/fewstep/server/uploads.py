@@ -1,0 +1,47 @@
+"""The picture and mask of an edit, as the pipeline takes them."""
+
+import io
+from collections.abc import Mapping
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from fewstep.server.errors import invalid
+from fewstep.settings import Options
+
+MAX_UPLOAD_PIXELS = 4096 * 4096
+# OpenAI's formats. Each further decoder is more native code for strangers to reach.
+FORMATS = ("PNG", "JPEG", "WEBP")
+FILES = ("image", "mask")
+
+Files = Mapping[str, bytes]
+
+
+def edit_options(files: Files) -> Options:
+    if not files:
+        return Options()
+    if "image" not in files:
+        raise invalid("image", "There is a mask and no image; give the picture to edit as image.")
+    image = _decoded("image", files["image"])
+    return Options(image=image, mask_image=_repainted(_decoded("mask", files["mask"])) if "mask" in files else None)
+
+
+def _decoded(name: str, file: bytes) -> Image.Image:
+    limit = f"it may have at most {MAX_UPLOAD_PIXELS:,} pixels. Scale it down."
+    try:
+        image = Image.open(io.BytesIO(file), formats=FORMATS)
+        if image.width * image.height > MAX_UPLOAD_PIXELS:
+            raise invalid(name, f"{name} is {image.width}x{image.height}; {limit}")
+        ImageOps.exif_transpose(image, in_place=True)  # which also decodes it
+    except Image.DecompressionBombError:
+        raise invalid(name, f"{name} is too large; {limit}") from None
+    except (OSError, ValueError, SyntaxError):
+        raise invalid(name, f"{name} cannot be read; give a whole PNG, JPEG or WebP file.") from None
+    return image
+
+
+def _repainted(mask: Image.Image) -> Image.Image:
+    transparent = np.asarray(mask.convert("RGBA").getchannel("A")) == 0
+    if not transparent.any():
+        raise invalid("mask", "mask has no transparent pixels; give a PNG whose alpha is 0 where to repaint.")
+    return Image.fromarray(transparent)

@@ -1,0 +1,105 @@
+"""Image-to-image and inpainting, through the official client."""
+
+import io
+import struct
+import zlib
+
+import numpy as np
+import openai
+import pytest
+from PIL import Image
+
+from tests.server.clients import distance, file_of, opened
+
+EDITS = "/v1/images/edits"
+OPTIONS = {"num_inference_steps": 4, "seed": 3}
+PHOTO = Image.fromarray(np.random.default_rng(0).integers(0, 256, (32, 48, 3), np.uint8))
+LEFT = np.broadcast_to(np.arange(48) < 16, (32, 48))
+
+
+def transparent_where(where, elsewhere=255):
+    mask = Image.new("RGBA", where.shape[::-1], "white")
+    mask.putalpha(Image.fromarray(np.where(where, 0, elsewhere).astype(np.uint8)))
+    return mask
+
+
+def edit(client, image, *, extra=None, **fields):
+    return client.images.edit(image=image, prompt="a fox", **fields, extra_body=OPTIONS | (extra or {}))
+
+
+def claiming(width, height):
+    """A small PNG whose header gives another size."""
+    file = bytearray(file_of(PHOTO))
+    file[16:24] = struct.pack(">II", width, height)
+    file[29:33] = struct.pack(">I", zlib.crc32(file[12:29]))
+    return bytes(file)
+
+
+def test_an_edit_equals_the_librarys(client, pipeline):
+    answer = edit(client, [file_of(PHOTO)], n=2, extra={"strength": 0.5, "guidance_scale": 2.5})
+    result = pipeline.generate(
+        "a fox", image=PHOTO, strength=0.5, guidance_scale=2.5, num_images_per_prompt=2, **OPTIONS
+    )
+    assert [distance(entry.b64_json, image) for entry, image in zip(answer.data, result.images, strict=True)] == [0, 0]
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [transparent_where(LEFT), transparent_where(LEFT, 1).convert("LA"), transparent_where(LEFT).quantize(2)],
+    ids=lambda mask: mask.mode,
+)
+def test_alpha_zero_marks_what_to_repaint(client, pipeline, mask):
+    answer = edit(client, file_of(PHOTO), mask=file_of(mask))
+    (image,) = pipeline.generate("a fox", image=PHOTO, mask_image=LEFT * np.uint8(255), **OPTIONS).images
+    assert distance(answer.data[0].b64_json, image) == 0
+
+
+def test_a_phones_photo_is_upright_at_its_own_size_in_previews_too(client, pipeline):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    photo = file_of(PHOTO.crop((0, 0, 45, 30)), "jpeg", exif=exif)
+    *previews, finished = edit(client, ("фото.JPG", photo), stream=True, partial_images=1)
+    assert [event.type for event in (*previews, finished)] == ["image_edit.partial_image", "image_edit.completed"]
+    assert {(event.size, opened(event.b64_json).size) for event in (*previews, finished)} == {("30x45", (30, 45))}
+    assert distance(finished.b64_json, pipeline.generate("a fox", image=io.BytesIO(photo), **OPTIONS).images[0]) == 0
+
+
+BAD = {
+    "cannot be read": {"image": b""},
+    "a whole PNG": {"image": file_of(PHOTO)[:200]},
+    "JPEG or WebP": {"image": file_of(PHOTO, "tiff")},
+    "5000x5000; it may have at most": {"image": claiming(5000, 5000)},
+    "too large": {"image": claiming(100_000, 100_000)},
+    "mask is 5000x5000": {"mask": claiming(5000, 5000)},
+    "one file as image": {"image": [file_of(PHOTO)] * 2},
+    "alpha is 0": {"mask": file_of(Image.fromarray(LEFT))},
+    "picture's shape": {"mask": file_of(transparent_where(LEFT.T))},
+    "strength is 2": {"extra": {"strength": 2}},
+}
+
+
+@pytest.mark.parametrize("words", BAD)
+def test_a_bad_edit_is_explained(client, words):
+    with pytest.raises(openai.BadRequestError, match=words):
+        edit(client, **{"image": file_of(PHOTO), **BAD[words]})
+
+
+def test_a_path_or_url_is_never_opened(http, tmp_path):
+    PHOTO.save(path := tmp_path / "photo.png")
+    answers = [
+        http.post(EDITS, files={"prompt": (None, "a fox"), "image": (None, str(path))}),
+        http.post(EDITS, json={"prompt": "a fox", "images": [{"image_url": path.as_uri()}]}),
+        http.post("/v1/images/generations", json={"prompt": "a fox", "image": str(path)}),
+    ]
+    assert [answer.status_code for answer in answers] == [400] * 3
+
+
+@pytest.mark.parametrize("kind", ["multipart/form-data", "multipart/form-data; boundary=x"])
+def test_a_broken_form_is_explained(http, kind):
+    answer = http.post(EDITS, content=b"--x\r\nnot a header\r\n\r\n", headers={"content-type": kind})
+    assert answer.status_code == 400
+    assert "multipart/form-data" in answer.json()["error"]["message"]
+
+
+def test_a_large_form_is_refused(http):
+    assert http.post(EDITS, files={"image": bytes(32 << 20)}).status_code == 413
