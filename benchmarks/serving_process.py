@@ -20,7 +20,7 @@ from prometheus_client.parser import text_string_to_metric_families
 T = TypeVar("T")
 
 ROOT = Path(__file__).resolve().parents[1]
-FEWSTEP = ("-c", "from fewstep_cli.main import main; main()")
+FEWSTEP = ("-m", "fewstep_cli")
 
 
 def wait_for(condition: Callable[[], T | None], seconds: float = 180) -> T:
