@@ -1,6 +1,7 @@
 """Random LoRAs in each file format, and the pictures that diffusers makes with them."""
 
 import copy
+import functools
 from unittest import mock
 
 import diffusers
@@ -11,12 +12,18 @@ import transformers
 from safetensors.torch import save_file
 
 from fewstep.lora.original_names import original_layers
+from fewstep_export.export import export
 from tests.reference import reference_pipeline
 
 FAMILIES = ["tiny", "tiny:sd15", "tiny:sdxl", "tiny:flux-dev"]
 PROMPT = "a red circle"
 OPTIONS = {"width": 64, "height": 64, "num_inference_steps": 2}
 CLIP_LAYERS = ("q_proj", "k_proj", "v_proj", "out_proj", "fc1", "fc2")
+
+
+def with_room(models, model, precision="fp32"):
+    write = functools.partial(export, models.checkpoint(model), precision=precision, lora_rank=8)
+    return models.once(f"{model}-{precision}-room", write)
 
 
 def fresh_pipeline(checkpoint):

@@ -1,23 +1,21 @@
 """Rewriting finished graphs so that each linear and convolution has a low-rank branch, fed by graph inputs."""
 
-import math
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
-from fewstep.errors import RequestError
+from fewstep import checks
 from fewstep.lora.matching import DENOISER
-from fewstep.manifest.lora import FACTORS, SCALES, LoraRoom
-from fewstep_export.graph import GraphBuilder, Value
-from fewstep_export.layers import fold_upsampling
+from fewstep.manifest.lora import SCALES, LoraRoom
+from fewstep_export.graph import INT64, GraphBuilder, Value
+from fewstep_export.layers import _fold_upsampling
 from fewstep_export.lora.merge import by_role
 from fewstep_export.weights import Weights
 
 GRAPHS = ("conditioning", "denoiser")
 LAYERS = ("Gemm", "Conv", "ConvTranspose")
-# TensorRT's limit on a tensor.
-MAX_ELEMENTS = 2**31 - 1
+MAX_RANK = 512
 
 
 def leave_room(rank: int, builders: Iterable[GraphBuilder], opened: Iterable[Weights]) -> LoraRoom:
@@ -29,12 +27,7 @@ def leave_room(rank: int, builders: Iterable[GraphBuilder], opened: Iterable[Wei
         if builder.name in GRAPHS
     }
     layers = {builder.name: {str(node.name): shapes[str(node.name)] for node in nodes[builder]} for builder in nodes}
-    most = MAX_ELEMENTS // sum(shape[0] + math.prod(shape[1:]) for shape in shapes.values())
-    if isinstance(rank, bool) or not isinstance(rank, int) or not 1 <= rank <= min(most, 1024):
-        raise RequestError(
-            f"lora_rank is {rank!r}; for this model it must be a whole number from 1 to {min(most, 1024)}."
-        )
-    room = LoraRoom(rank, layers)
+    room = LoraRoom(checks.integer("lora_rank", rank, 1, MAX_RANK), layers)
     for builder, found in nodes.items():
         _add_branches(builder, found, room)
     return room
@@ -42,24 +35,29 @@ def leave_room(rank: int, builders: Iterable[GraphBuilder], opened: Iterable[Wei
 
 def _add_branches(builder: GraphBuilder, nodes: Sequence[ir.Node], room: LoraRoom) -> None:
     slots, rank = room.slots(builder.name), room.rank
-    factors = builder.input(FACTORS, [max(slot.up.stop for slot in slots.values())])
+    stacks = {name: builder.input(name, shape) for name, shape in room.stacks(builder.name).items()}
     scales = builder.input(SCALES, [len(slots), rank])
     for node in nodes:
         slot, shape = slots[str(node.name)], room.layers[builder.name][str(node.name)]
-        down = factors.slice(0, slot.down.start, slot.down.stop)
-        up = factors.slice(0, slot.up.start, slot.up.stop).reshape(rank, shape[0])
-        scale = scales.slice(0, slot.row, slot.row + 1)
+        down = _entry(stacks[slot.down.input], slot.down.entry)
+        up = _entry(stacks[slot.up.input], slot.up.entry) * _entry(scales, slot.row).unsqueeze(1)
         given, made = node.inputs[0], node.outputs[0]
         assert given is not None
         x = Value(builder, given, builder.dtype)
         if node.op_type == "Gemm":
-            change = (x.op("MatMul", down.reshape(rank, -1).transpose(1, 0)) * scale).op("MatMul", up)
+            # With three axes, or TensorRT joins `down` to the layer's own weight and copies both at every step.
+            narrow = x.unsqueeze(0).op("MatMul", down.unsqueeze(0).transpose(0, 2, 1))
+            change = narrow.op("MatMul", up.unsqueeze(0)).reshape(-1, shape[0])
         else:
-            narrow = _convolve(node, x, down.reshape(rank, *shape[1:])) * scale.unsqueeze(2, 3)
+            narrow = _convolve(node, x, down.reshape(rank, *shape[1:]))
             kernel = up.transpose(1, 0).unsqueeze(2, 3)
             change = narrow.op("Conv", kernel, kernel_shape=[1, 1], strides=[1, 1], pads=[0] * 4)
         _add_to(made, change)
     builder.model().graph.sort()
+
+
+def _entry(stack: Value, index: int) -> Value:
+    return stack.op("Gather", stack.graph.constant(index, INT64))
 
 
 def _convolve(node: ir.Node, x: Value, kernel: Value) -> Value:

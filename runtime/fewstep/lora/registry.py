@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from fewstep.backends.base import Tensor
 from fewstep.errors import CheckpointError, RequestError
-from fewstep.manifest.lora import FACTORS, SCALES, LoraRoom
+from fewstep.manifest.lora import SCALES, LoraRoom
 from fewstep.networks import Networks
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ class Loras(Collection[str]):
     def __init__(self, room: LoraRoom | None, networks: Networks) -> None:
         self._room, self._networks = room, networks
         self._loras: dict[str, _Lora] = {}
-        self._uploaded: OrderedDict[tuple[_Lora, ...], dict[str, Tensor]] = OrderedDict()
+        self._uploaded: OrderedDict[tuple[_Lora, ...], dict[str, dict[str, Tensor]]] = OrderedDict()
         self._slots = {graph: room.slots(graph) for graph in room.layers} if room else {}
 
     def __contains__(self, name: object) -> bool:
@@ -60,7 +60,7 @@ class Loras(Collection[str]):
                 "Merge this one with `fewstep export --lora`."
             )
         shapes = {module: shape for layers in room.layers.values() for module, shape in layers.items()}
-        dtype, layers = self._networks.graphs["denoiser"].inputs[FACTORS].dtype, {}
+        dtype, layers = self._networks.graphs["denoiser"].inputs[SCALES].dtype, {}
         for (_, module), (down, up, scale) in match_layers(str(location), lora, {DENOISER: shapes}).items():
             # Stored as `inputs` lays them out, so that a swap only copies.
             layers[module] = Factors(down.astype(dtype, copy=False), np.asfortranarray(up, dtype), scale)
@@ -89,20 +89,20 @@ class Loras(Collection[str]):
             self._require_fit(chosen)
             if len(self._uploaded) == CACHED_COMBINATIONS:
                 self._uploaded.popitem(last=False)
-            self._uploaded[key] = {graph: upload(self._factors(graph, chosen)) for graph in self._slots}
+            self._uploaded[key] = {graph: self._upload_factors(graph, chosen) for graph in self._slots}
         self._uploaded.move_to_end(key)
         return {
-            graph: {FACTORS: factors, SCALES: upload(self._scales(graph, chosen, strengths))}
+            graph: factors | {SCALES: upload(self._scales(graph, chosen, strengths))}
             for graph, factors in self._uploaded[key].items()
         }
 
-    def _factors(self, graph: str, chosen: Mapping[str, _Lora]) -> NDArray[Any]:
-        vector, rank = self._zeros(graph, FACTORS), self._require_room().rank
-        for module, slot in self._slots[graph].items():
+    def _upload_factors(self, graph: str, chosen: Mapping[str, _Lora]) -> dict[str, Tensor]:
+        stacks = {name: self._zeros(graph, name) for name in self._require_room().stacks(graph)}
+        for module, (_row, down, up) in self._slots[graph].items():
             for _, ranks, factors in _stacked(chosen, module):
-                vector[slot.down].reshape(rank, -1)[ranks] = factors.down
-                vector[slot.up].reshape(rank, -1)[ranks] = factors.up.T
-        return vector
+                stacks[down.input][down.entry, ranks] = factors.down
+                stacks[up.input][up.entry, ranks] = factors.up.T
+        return {name: self._networks.backend.upload(stack) for name, stack in stacks.items()}
 
     def _scales(self, graph: str, chosen: Mapping[str, _Lora], strengths: Mapping[str, float]) -> NDArray[Any]:
         scales = self._zeros(graph, SCALES)

@@ -1,20 +1,28 @@
 """The room that a bundle's graphs leave for LoRAs given at run time."""
 
 import math
+from collections import defaultdict
+from itertools import count
 from typing import NamedTuple
 
 from fewstep.manifest.graphs import Positive, Record
 
-# The two inputs of a graph that has room.
-FACTORS, SCALES = "lora_factors", "lora_scales"
+# The input with a row for each layer and a column for each rank.
+SCALES = "lora_scales"
+
+
+class Place(NamedTuple):
+    """An entry of an input that stacks factors of one width. Each has a row for each rank."""
+
+    input: str
+    entry: int
+    width: int
 
 
 class Slot(NamedTuple):
-    """A layer's row of the scales, and its parts of the flat vector of factors. Each part has a row for each rank."""
-
-    row: int
-    down: slice
-    up: slice
+    row: int  # of the scales
+    down: Place
+    up: Place
 
 
 class LoraRoom(Record, frozen=True):
@@ -23,9 +31,18 @@ class LoraRoom(Record, frozen=True):
     layers: dict[str, dict[str, tuple[Positive, ...]]]
 
     def slots(self, graph: str) -> dict[str, Slot]:
-        slots, start = {}, 0
+        entries: defaultdict[str, count[int]] = defaultdict(count)
+
+        def place(factor: str, width: int) -> Place:
+            return Place(name := f"lora_{factor}_{width}", next(entries[name]), width)
+
         # Sorted, since tools that rewrite JSON may reorder keys.
-        for row, (module, shape) in enumerate(sorted(self.layers[graph].items())):
-            middle = start + self.rank * math.prod(shape[1:])
-            slots[module] = Slot(row, slice(start, middle), slice(middle, start := middle + self.rank * shape[0]))
-        return slots
+        return {
+            module: Slot(row, place("down", math.prod(shape[1:])), place("up", shape[0]))
+            for row, (module, shape) in enumerate(sorted(self.layers[graph].items()))
+        }
+
+    def stacks(self, graph: str) -> dict[str, tuple[int, int, int]]:
+        """Return the shape of each input that holds factors."""
+        places = (place for slot in self.slots(graph).values() for place in (slot.down, slot.up))
+        return {place.input: (place.entry + 1, self.rank, place.width) for place in places}
