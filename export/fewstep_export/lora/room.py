@@ -9,7 +9,7 @@ from fewstep import checks
 from fewstep.lora.matching import DENOISER
 from fewstep.manifest.lora import SCALES, LoraRoom
 from fewstep_export.graph import INT64, GraphBuilder, Value
-from fewstep_export.layers import _fold_upsampling
+from fewstep_export.layers import fold_upsampling
 from fewstep_export.lora.merge import by_role
 from fewstep_export.weights import Weights
 
