@@ -1,6 +1,15 @@
 """Make pictures from a fewstep bundle, without PyTorch."""
 
-from fewstep.errors import BackendError, BundleError, Cancelled, FewstepError, NonFiniteError, RequestError
+from fewstep.errors import (
+    BackendError,
+    BundleError,
+    Cancelled,
+    CheckpointError,
+    DeviceError,
+    FewstepError,
+    NonFiniteError,
+    RequestError,
+)
 from fewstep.pipeline import Pipeline, load
 from fewstep.result import Result, Step
 from fewstep.settings import Settings
@@ -10,6 +19,8 @@ __all__ = [
     "BackendError",
     "BundleError",
     "Cancelled",
+    "CheckpointError",
+    "DeviceError",
     "FewstepError",
     "NonFiniteError",
     "Pipeline",

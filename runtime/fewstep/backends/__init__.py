@@ -36,7 +36,7 @@ def open_backend(name: str, device: str | None, bundle: Bundle, precision: str) 
     kind = device.partition(":")[0]
     if bundle.manifest.packed and name == "auto" and kind == "cuda":
         name = "tensorrt"
-    if name != "tensorrt":
+    if name != "tensorrt" or kind == "cpu":
         bundle.require_graphs()
     candidates = {backend: row for (backend, on), row in PROVIDERS.items() if on == kind and name in ("auto", backend)}
     if not candidates:
