@@ -5,16 +5,16 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import click
 import numpy as np
 from safetensors.numpy import save_file
 
 import fewstep
+from fewstep.conditioning import Conditioning
 from fewstep.manifest.lora import LoraRoom
 from fewstep_cli import options
 from fewstep_export.export import export
@@ -52,37 +52,38 @@ def swaps(pipeline: fewstep.Pipeline, room: LoraRoom, folder: Path) -> None:
 @click.argument("model")
 @click.option("--rank", default=32, show_default=True)
 @click.option("--size", type=options.size, default="512", show_default=True)
-@click.option("--rounds", default=3, show_default=True)
+@click.option("--rounds", default=7, show_default=True)
 @click.option("--backend", default="auto", show_default=True)
 def main(model: str, rank: int, size: tuple[int, int], rounds: int, backend: str) -> None:
-    """Export MODEL without T5, with room and without, and time an unguided step of each."""
-    request: dict[str, int] = {"width": size[0], "height": size[1], "num_inference_steps": 1 + rounds}
-    best = {}
-    for room_rank in (None, rank):
-        with tempfile.TemporaryDirectory() as folder:
-            room = export(model, Path(folder, "bundle"), t5=False, lora_rank=room_rank).manifest.lora
-            with fewstep.load(Path(folder, "bundle"), backend=backend, low_memory=True) as pipeline:
-                if room:
-                    swaps(pipeline, room, Path(folder))
-                best[room_rank] = min(step_times(pipeline, request, {"2": 1.0} if room else {}))
-        click.echo(f"Rank {room_rank or 0}: {best[room_rank]:.3f} s a step")
-    click.echo(f"Rank {rank} adds {best[rank] / best[None] - 1:.1%}")
+    """Export MODEL without T5, with room and without, and time unguided steps of the two in turn."""
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        steps = []
+        for name, room_rank in (("plain", None), ("room", rank)):
+            bundle = export(model, Path(folder, name), t5=False, lora_rank=room_rank)
+            pipeline = stack.enter_context(fewstep.load(bundle.root, backend=backend, low_memory=True))
+            if bundle.manifest.lora:
+                swaps(pipeline, bundle.manifest.lora, Path(folder))
+            steps.append(warm_step(pipeline, size))
+        times = np.array([[seconds(step) for step in steps] for _ in range(rounds)])
+    plain, with_room = np.median(times, axis=0)
+    low, middle, high = np.quantile(times[:, 1] / times[:, 0] - 1, [0.25, 0.5, 0.75])
+    click.echo(f"A step takes {plain:.3f} s without room and {with_room:.3f} s at rank {rank}")
+    click.echo(f"The rank adds {middle:.1%} (quartiles of the rounds: {low:.1%} to {high:.1%})")
 
 
-def step_times(pipeline: fewstep.Pipeline, request: dict[str, Any], loras: dict[str, float]) -> list[float]:
-    """Time each step but the first, which loads the network."""
-    ends = []
+def warm_step(pipeline: fewstep.Pipeline, size: tuple[int, int]) -> Callable[[], object]:
+    networks, loras = pipeline.networks, dict.fromkeys(list(pipeline.loras)[-1:], 1.0)
+    pictures = pipeline.prepare("a fox", width=size[0], height=size[1])
+    prompts, latent = pipeline.encoder.encode(pictures, negative=False), pipeline.bundle.manifest.latent
+    feeds = Conditioning(networks, pictures, prompts, [500.0], pipeline.loras.inputs(loras)).feeds(0, 1)
+    shape = 1, latent.channels, size[1] // latent.scale, size[0] // latent.scale
+    feeds["latents"] = networks.backend.upload(np.random.default_rng(0).standard_normal(shape, "f"))
 
-    def record(step: fewstep.Step) -> None:
-        ends.append(time.perf_counter())
-        if step.index + 1 == step.total:
-            step.cancel()
+    def step() -> object:
+        return networks.backend.download(networks.run("denoiser", feeds)["prediction"])
 
-    with suppress(fewstep.Cancelled):
-        pipeline.generate(
-            "a fox", guidance_scale=1, sampler="euler", loras=loras, callback_on_step_end=record, **request
-        )
-    return np.diff(ends).tolist()
+    step()
+    return step
 
 
 if __name__ == "__main__":

@@ -42,6 +42,11 @@ def named_loras(strengths: dict[str, float]) -> tuple[dict[str, str], dict[str, 
     return dict(zip(names, strengths, strict=True)), dict(zip(names, strengths.values(), strict=True))
 
 
+config_option = click.option(
+    "--config",
+    metavar="MODEL",
+    help="The diffusers model with a single file's configs and tokenizers.  [default: its base on the Hub]",
+)
 # Keywords of `export`.
 source_options = combined(
     click.option(
@@ -52,11 +57,7 @@ source_options = combined(
         callback=_components,
         help="Take a component, such as unet, vae or text_encoder, from this file, folder or Hub id. Repeatable.",
     ),
-    click.option(
-        "--config",
-        metavar="MODEL",
-        help="The diffusers model with a single file's configs and tokenizers.  [default: its base on the Hub]",
-    ),
+    config_option,
     lora_option("Merge a LoRA into the weights. Repeatable."),
     click.option("--lora-rank", type=int, metavar="R", help="Leave room for LoRAs at run time, of this total rank."),
 )

@@ -52,18 +52,18 @@ class Checkpoint:
     ) -> None:
         self.name = model
         self._variants = [variant] if variant else ["fp16", None] if prefer_fp16 else [None, "fp16"]
-        self._base, self._file = Repository(model), None
-        if self._base.file:
-            self._file = SingleFile(self._base.fetch(self._base.file))
-            self._base = self._file.base() if config is None else Repository(config)
+        self.base, self.file = Repository(model), None
+        if self.base.file:
+            self.file = SingleFile(self.base.fetch(self.base.file))
+            self.base = self.file.base() if config is None else Repository(config)
         elif config is not None:
             raise CheckpointError(f"--config is for single files, and {model} is a folder. Leave it out.")
-        elif INDEX not in self._base.files:
+        elif INDEX not in self.base.files:
             raise CheckpointError(
                 f"{model} has no {INDEX}. Give a whole diffusers checkpoint or a .safetensors file; "
                 f"for a lone component, export its base model with --component NAME={model}."
             )
-        self._index = self._base.json(INDEX)
+        self._index = self.base.json(INDEX)
         self._folders: dict[str, _Folder] = {}
         self._files: dict[str, SingleFile] = {}
         for component, location in (components or {}).items():
@@ -80,7 +80,7 @@ class Checkpoint:
         component, _, file = name.partition("/")
         values = self._folder(component).json(file)
         if file == SCHEDULER_CONFIG and component not in self._folders:
-            denoiser = self._files.get("unet", None if "unet" in self._folders else self._file)
+            denoiser = self._files.get("unet", None if "unet" in self._folders else self.file)
             values |= denoiser.scheduler_options if denoiser else {}
         return values
 
@@ -88,7 +88,7 @@ class Checkpoint:
         return parse_config(f"{component}/{file}", self.json(f"{component}/{file}"), kind)
 
     def weights(self, component: str) -> Weights:
-        file = self._files.get(component, None if component in self._folders else self._file)
+        file = self._files.get(component, None if component in self._folders else self.file)
         if file is None:
             return Weights(component, self._weight_files(component))
         return file.weights(component, self.json(f"{component}/config.json"), alone=component in self._files)
@@ -102,7 +102,7 @@ class Checkpoint:
         return folder.fetch("tokenizer_config.json").parent
 
     def _folder(self, component: str) -> _Folder:
-        return self._folders.get(component, _Folder(self._base, f"{component}/"))
+        return self._folders.get(component, _Folder(self.base, f"{component}/"))
 
     def _replace(self, component: str, repository: Repository) -> None:
         known = [name for name, entry in self._index.items() if isinstance(entry, list)]

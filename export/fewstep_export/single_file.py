@@ -36,7 +36,7 @@ _EXTRAS = r"(.*\.)?(position_ids|logit_scale)|(model_ema|loss)\..*|text_projecti
 
 class SingleFile:
     def __init__(self, path: Path) -> None:
-        self._path, self._tensors = path, open_tensors(path).tensors
+        self.path, self._tensors = path, open_tensors(path).tensors
 
     @property
     def scheduler_options(self) -> dict[str, Any]:
@@ -47,14 +47,14 @@ class SingleFile:
         """Return the published model that has this file's configs and tokenizers."""
         if (hub_id := _converters().base_model(self._tensors, self._select(_DENOISER, bare=True))) is None:
             raise CheckpointError(
-                f"{self._path} is not a checkpoint of a published model's shape. Name its diffusers configs with "
+                f"{self.path} is not a checkpoint of a published model's shape. Name its diffusers configs with "
                 "--config. If it is a LoRA or one component, export its base model with --lora or --component."
             )
         try:
             return Repository(hub_id)
         except CheckpointError as error:
             raise CheckpointError(
-                f"{self._path} takes its configs from {hub_id}, unless --config names others. {error}"
+                f"{self.path} takes its configs from {hub_id}, unless --config names others. {error}"
             ) from error
 
     def weights(self, component: str, config: Mapping[str, Any], *, alone: bool) -> Weights:
@@ -63,11 +63,9 @@ class SingleFile:
         tensors = self._select(prefixes, bare=alone or prefixes == _DENOISER)
         if not tensors:
             omit = ", or leave it out with --no-t5" if component == "text_encoder_3" else ""
-            raise CheckpointError(
-                f"{self._path} has no {component}. Supply it with --component {component}=FILE{omit}."
-            )
+            raise CheckpointError(f"{self.path} has no {component}. Supply it with --component {component}=FILE{omit}.")
         if _has_original_names(tensors):
-            tensors = _converters().convert(f"The {component} in {self._path}", tensors, config)
+            tensors = _converters().convert(f"The {component} in {self.path}", tensors, config)
         if component == "text_encoder" and "text_projection.weight" not in tensors and "hidden_size" in config:
             # Stability's files leave out CLIP-L's projection, which in SD3 is the identity.
             width = config["hidden_size"]

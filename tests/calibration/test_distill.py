@@ -10,7 +10,7 @@ from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 import fewstep
 from fewstep.metrics import psnr, relative_error
@@ -23,8 +23,11 @@ from fewstep_calibration.distill.recipe import Recipe
 from fewstep_calibration.distill.train import distill
 from fewstep_calibration.distill.trainer import Trainer
 from fewstep_cli.main import main
+from fewstep_export.checkpoint import Checkpoint
 from fewstep_export.export import export
 from tests.loras import FAMILIES, OPTIONS, PROMPT, diffusers_picture, fresh_pipeline
+from tests.reference import reference_pipeline
+from tests.single_files import all_in_one
 
 CPU = torch.device("cpu")
 SMALL = {"train_steps": 3, "batch": 2, "rank": 2, "teacher_samples": 2, "learning_rate": 0.01, "max_sequence_length": 8}
@@ -32,6 +35,10 @@ SMALL = {"train_steps": 3, "batch": 2, "rank": 2, "teacher_samples": 2, "learnin
 
 def small(**changes):
     return Recipe(**SMALL | {"size": (64, 64), "precision": "fp32"} | changes)
+
+
+def opened(checkpoint, recipe, config=None):
+    return Model(Checkpoint(str(checkpoint), prefer_fp16=False, config=config), recipe, CPU)
 
 
 @pytest.fixture
@@ -59,7 +66,7 @@ def test_a_solver_step_is_ddims(prediction, position):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_the_teacher_is_diffusers_pipeline(models, name, monkeypatch):
     monkeypatch.setattr("fewstep_calibration.distill.model.TEACHER_STEPS", 2)
-    model = Model(str(models.checkpoint(name)), small(size=(96, 64), guidance=(3.0, 3.0)), CPU)
+    model = opened(models.checkpoint(name), small(size=(96, 64), guidance=(3.0, 3.0)))
     pipeline, options = fresh_pipeline(models.checkpoint(name)), {"sigmas": [1.0, 0.5], "max_sequence_length": 8}
     if "unet" in pipeline.components:
         ddim = {"timestep_spacing": "trailing", "set_alpha_to_one": True, "clip_sample": False}
@@ -72,7 +79,7 @@ def test_the_teacher_is_diffusers_pipeline(models, name, monkeypatch):
 
 
 def test_only_the_student_gets_gradients_and_the_teacher_has_no_lora(models):
-    model = Model(str(models.checkpoint("tiny")), small(skip=1000, guidance=(2.0, 2.0)), CPU)
+    model = opened(models.checkpoint("tiny"), small(skip=1000, guidance=(2.0, 2.0)))
     adapter, condition, clean = Adapter(model), model.encode_prompts([PROMPT]), torch.zeros(1, *model.latent_shape)
     generator = torch.Generator().manual_seed(0)
     torch.randint(1, (1,), generator=generator)
@@ -133,6 +140,14 @@ def test_fine_tuning_goes_on_from_a_lora_without_the_teacher(models, pictures, t
     before, after = load_file(first), load_file(second)
     assert before.keys() == after.keys()
     assert 0 < max(np.abs(after[key] - before[key]).max() for key in before) < 1e-3
+
+
+def test_a_single_file_is_its_folders_model(models, tmp_path):
+    folder, path = models.checkpoint("tiny:sd15"), tmp_path / "model.safetensors"
+    save_file(all_in_one(folder) | {"v_pred": np.zeros(0)}, path)
+    model = opened(path, small(), config=folder)
+    torch.testing.assert_close(model.denoiser.state_dict(), reference_pipeline(folder).unet.state_dict())
+    assert model.process.prediction == "v_prediction"
 
 
 def test_captions(pictures):

@@ -4,31 +4,29 @@ import inspect
 from collections.abc import Sequence
 from itertools import pairwise
 
-import diffusers
 import torch
 from PIL import Image
 from torch import Tensor
 
 from fewstep.errors import CheckpointError, RequestError
-from fewstep_calibration.distill.families import FAMILIES, Condition
+from fewstep_calibration.distill.families import Condition
+from fewstep_calibration.distill.loading import load_pipeline
 from fewstep_calibration.distill.process import Estimate, Level, Process
 from fewstep_calibration.distill.recipe import Recipe
-from fewstep_export.checkpoint import INDEX, Checkpoint
+from fewstep_export.checkpoint import Checkpoint
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 TEACHER_STEPS = 28
 
 
 class Model:
-    def __init__(self, name: str, recipe: Recipe, device: torch.device) -> None:
-        kind = str(Checkpoint(name, prefer_fp16=False).json(INDEX).get("_class_name"))
-        if kind not in FAMILIES:
-            raise CheckpointError(f"{name} is a {kind}; distill implements {', '.join(FAMILIES)}.")
-        self.family, self.recipe, self.device, self.dtype = FAMILIES[kind], recipe, device, DTYPES[recipe.precision]
-        self.pipeline = _load(name, getattr(diffusers, kind), self.dtype, t5=recipe.t5).to(device)
+    def __init__(self, checkpoint: Checkpoint, recipe: Recipe, device: torch.device) -> None:
+        self.recipe, self.device, self.dtype = recipe, device, DTYPES[recipe.precision]
+        self.family, self.pipeline = load_pipeline(checkpoint, self.dtype, t5=recipe.t5)
+        self.pipeline.to(device)
         self.denoiser = getattr(self.pipeline, self.family.denoiser).requires_grad_(False)
         if self.denoiser.config.get("time_cond_proj_dim"):
-            raise CheckpointError(f"{name} is a consistency model already. Distill the model that it was made from.")
+            raise CheckpointError(f"{checkpoint.name} is a consistency model already. Distill its base model.")
         if self.dtype == torch.float16:
             self.pipeline.vae.float()  # SDXL's overflows
 
@@ -105,14 +103,3 @@ class Model:
     @torch.no_grad()
     def _encode_prompts(self, prompts: Sequence[str]) -> tuple[Condition, Condition]:
         return self.family.encode(self.pipeline, list(prompts), self.recipe.max_sequence_length)
-
-
-def _load(
-    name: str, kind: type[diffusers.DiffusionPipeline], dtype: torch.dtype, *, t5: bool
-) -> diffusers.DiffusionPipeline:
-    unwanted = ["safety_checker", "feature_extractor", *([] if t5 else ["text_encoder_3", "tokenizer_3"])]
-    left_out = {part: None for part in unwanted if part in inspect.signature(kind.__init__).parameters}
-    try:
-        return kind.from_pretrained(name, dtype=dtype, use_safetensors=True, **left_out)
-    except Exception as error:  # three libraries read the files, each with exceptions of its own
-        raise CheckpointError(f"diffusers cannot load {name}: {error}") from error

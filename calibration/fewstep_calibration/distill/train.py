@@ -23,19 +23,21 @@ from fewstep_calibration.distill.recipe import Recipe
 from fewstep_calibration.distill.trainer import Trainer, generator_for
 from fewstep_calibration.distill.workspace import Workspace
 from fewstep_calibration.prompts import read_prompts
+from fewstep_export.checkpoint import Checkpoint, Location
 
 FEW_STEPS = 4
 GRID_COLUMNS = 4
 
 
 def distill(
-    model: str | os.PathLike[str],
-    lora_file: str | os.PathLike[str],
+    model: Location,
+    lora_file: Location,
     recipe: Recipe,
     *,
-    pictures: str | os.PathLike[str] | None = None,
-    prompts: str | os.PathLike[str] | None = None,
-    fine_tune: str | os.PathLike[str] | None = None,
+    pictures: Location | None = None,
+    prompts: Location | None = None,
+    fine_tune: Location | None = None,
+    config: Location | None = None,
     gradient_checkpointing: bool = False,
     save_every: int = 250,
     progress: bool = False,
@@ -44,6 +46,7 @@ def distill(
 
     It trains on a folder of captioned `pictures`, or on the teacher's own pictures of a file of `prompts`.
     `fine_tune` names a distilled LoRA to go on from, on the pictures and without a teacher.
+    `config` is for a single file, as in `export`.
     """
     workspace = Workspace(Path(lora_file).expanduser())
     if workspace.lora_file.suffix != ".safetensors":
@@ -59,6 +62,7 @@ def distill(
     else:
         examples = read_captioned(Path(pictures).expanduser())
 
+    checkpoint = Checkpoint(os.fspath(model), prefer_fp16=False, config=config)
     accelerator = Accelerator(mixed_precision="no")  # the recipe's precision is applied by `Model`
     leads = accelerator.is_main_process
     start = None if fine_tune is None else os.fspath(fine_tune)
@@ -69,7 +73,7 @@ def distill(
     }
     with workspace.claimed(record) if leads else nullcontext():
         accelerator.wait_for_everyone()
-        loaded = Model(os.fspath(model), recipe, accelerator.device)
+        loaded = Model(checkpoint, recipe, accelerator.device)
         adapter, dataset = Adapter(loaded, start), Dataset(workspace.examples, examples, loaded)
         with adapter.disabled():
             _prepare(dataset, recipe.seed, accelerator, progress and leads)

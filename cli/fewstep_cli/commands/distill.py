@@ -6,6 +6,7 @@ import click
 
 from fewstep_calibration.distill.recipe import Recipe
 from fewstep_cli import options
+from fewstep_cli.source_options import config_option
 
 _FLAGS = {"num_inference_steps": "steps", "guidance_scale": "guidance"}
 
@@ -23,6 +24,7 @@ def _recipe_option(flag: str, text: str, **details: Any) -> Any:
 @click.command("distill")
 @click.argument("model")
 @click.argument("lora_file", type=click.Path(dir_okay=False, path_type=Path))
+@config_option
 @click.option("--pictures", metavar="FOLDER", help="Train on these pictures, captioned by .txt or metadata.jsonl.")
 @click.option("--prompts", metavar="FILE", help="Train on the teacher's pictures of these.  [default: fewstep's own]")
 @_recipe_option("--teacher-samples", "How many pictures the teacher makes of the prompts.")
@@ -46,8 +48,9 @@ def _recipe_option(flag: str, text: str, **details: Any) -> Any:
 def command(model: str, lora_file: Path, no_t5: bool, **given: Any) -> None:
     """Train an LCM-LoRA, with which a model makes pictures in about four unguided steps.
 
-    MODEL is a diffusers folder or a Hub id, and LORA_FILE a new .safetensors file. Repeat the command to resume an
-    interrupted run. For several GPUs, start it with `accelerate launch --no_python`.
+    MODEL is a diffusers folder, a single file or a Hub id, and LORA_FILE a new .safetensors file.
+    Repeat the command to resume an interrupted run.
+    For several GPUs, start it with `accelerate launch --no_python`.
     """
     recipe = Recipe(t5=not no_t5, **{name: given.pop(name) for name in Recipe.__struct_fields__ if name in given})
     for library in ("DIFFUSERS", "TRANSFORMERS"):
