@@ -24,6 +24,7 @@ def write_random_model(
     folder: Path,
     *,
     tiny: bool = False,
+    sparse: bool = False,
     dtype: torch.dtype = torch.float16,
     changes: dict[str, dict[str, Any] | None] | None = None,
 ) -> Path:
@@ -45,7 +46,7 @@ def write_random_model(
         elif part == "scheduler":
             getattr(diffusers, component.class_name)(**config).save_pretrained(folder / part)
         else:
-            _write_network(folder / part, component, config, dtype, generator)
+            _write_network(folder / part, component, config, dtype, None if sparse else generator)
     (folder / "model_index.json").write_text(json.dumps(index, indent=2))
     return folder
 
@@ -61,7 +62,7 @@ def _tokenizer(class_name: str, config: dict[str, Any]) -> Any:
 
 
 def _write_network(
-    folder: Path, component: Component, config: dict[str, Any], dtype: torch.dtype, generator: torch.Generator
+    folder: Path, component: Component, config: dict[str, Any], dtype: torch.dtype, generator: torch.Generator | None
 ) -> None:
     with init_empty_weights():
         if component.library == "diffusers":
@@ -79,11 +80,26 @@ def _write_network(
             shards[-1][name] = tensor
     files = [f"{stem}-{at + 1:05}-of-{len(shards):05}.safetensors" for at in range(len(shards))]
     for shard, file in zip(shards, files if len(shards) > 1 else [f"{stem}.safetensors"], strict=True):
+        if generator is None:
+            _write_zeros(folder / file, shard)
+            continue
         drawn = {name: _draw(name, tensor, generator).to(dtype).cpu().contiguous() for name, tensor in shard.items()}
         save_file(drawn, folder / file, metadata={"format": "pt"})
     if len(shards) > 1:
         weight_map = {name: file for shard, file in zip(shards, files, strict=True) for name in shard}
         (folder / f"{stem}.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
+
+
+def _write_zeros(path: Path, tensors: dict[str, torch.Tensor]) -> None:
+    """Write a safetensors file of bf16 zeros as a header and a hole, which takes no room on disk."""
+    header, end = {}, 0
+    for name, tensor in tensors.items():
+        start, end = end, end + 2 * tensor.numel()
+        header[name] = {"dtype": "BF16", "shape": list(tensor.shape), "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    with path.open("wb") as stream:
+        stream.write(len(text).to_bytes(8, "little") + text)
+        stream.truncate(stream.tell() + end)
 
 
 def _draw(name: str, tensor: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
@@ -103,8 +119,9 @@ def _draw(name: str, tensor: torch.Tensor, generator: torch.Generator) -> torch.
 @click.argument("name", type=click.Choice(list(MODELS)))
 @click.argument("folder", type=click.Path(path_type=Path))
 @click.option("--tiny", is_flag=True, help="Keep the structure and shrink every width.")
+@click.option("--sparse", is_flag=True, help="Write zeros that take no disk, to try the export of a large model.")
 @click.option("--t5-layers", type=int, help="Cut T5 to this many layers; 0 leaves it out of SD3.")
-def main(name: str, folder: Path, tiny: bool, t5_layers: int | None) -> None:
+def main(name: str, folder: Path, tiny: bool, sparse: bool, t5_layers: int | None) -> None:
     """Write a checkpoint of NAME's shape, with random weights, to the new FOLDER."""
     folder.mkdir(parents=True)
     changes: dict[str, dict[str, Any] | None] = {}
@@ -113,7 +130,7 @@ def main(name: str, folder: Path, tiny: bool, t5_layers: int | None) -> None:
             changes[part] = {"num_layers": t5_layers}
         elif component.class_name.startswith("T5") and t5_layers == 0:
             changes[part] = None
-    write_random_model(name, folder, tiny=tiny, changes=changes)
+    write_random_model(name, folder, tiny=tiny, sparse=sparse, changes=changes)
 
 
 if __name__ == "__main__":
