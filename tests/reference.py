@@ -7,24 +7,7 @@ import diffusers
 import numpy as np
 import torch
 
-FLOW_SCHEDULERS = {
-    "euler": diffusers.FlowMatchEulerDiscreteScheduler.from_config,
-    "lcm": diffusers.FlowMatchLCMScheduler.from_config,
-    "heun": diffusers.FlowMatchHeunDiscreteScheduler.from_config,
-    "dpmpp_2m": lambda config: diffusers.DPMSolverMultistepScheduler(
-        prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=config["shift"]
-    ),
-}
-BETA_SCHEDULERS = {
-    "euler": diffusers.EulerDiscreteScheduler.from_config,
-    "euler_ancestral": diffusers.EulerAncestralDiscreteScheduler.from_config,
-    "lcm": diffusers.LCMScheduler.from_config,
-    "heun": diffusers.HeunDiscreteScheduler.from_config,
-    "dpmpp_2m": diffusers.DPMSolverMultistepScheduler.from_config,
-    "ddim": functools.partial(diffusers.DDIMScheduler.from_config, clip_sample=False),
-    "pndm": functools.partial(diffusers.PNDMScheduler.from_config, skip_prk_steps=True),
-}
-SCHEDULES = {"diffusers": {}, "even": {"timestep_spacing": "trailing"}, "karras": {"use_karras_sigmas": True}}
+from fewstep_calibration.verify.reference import reference_scheduler
 
 
 @functools.cache
@@ -37,16 +20,6 @@ def reference_pipeline(checkpoint, *, t5=True):
         "text_model", getattr(pipeline.text_encoder, "text_model", pipeline.text_encoder)
     )
     return pipeline
-
-
-def reference_scheduler(original, sampler=None, schedule="diffusers", shift=None):
-    config = dict(original.config) | SCHEDULES[schedule] | ({} if shift is None else {"shift": shift})
-    config["_use_default_values"] = [
-        key for key in config.get("_use_default_values", []) if key not in SCHEDULES[schedule] and key != "shift"
-    ]
-    if sampler is None:
-        return type(original).from_config(config)
-    return (BETA_SCHEDULERS if "beta_end" in config else FLOW_SCHEDULERS)[sampler](config)
 
 
 def reference_picture(

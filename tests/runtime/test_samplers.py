@@ -17,8 +17,8 @@ from fewstep.noise import Noise
 from fewstep.sampling.plan import MAX_TERMS
 from fewstep.sampling.requests import Edit, sampler_plan
 from fewstep.sampling.samplers import SAMPLERS, samplers_for, schedules_for
+from fewstep_calibration.verify.reference import reference_scheduler
 from fewstep_export.schedulers import BETA_SCHEDULERS, read_beta_scheduler
-from tests.reference import FLOW_SCHEDULERS
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
@@ -103,11 +103,13 @@ def test_diffusion_samplers(name):
                 assert_same_trajectory(plan, scheduler, steps)
 
 
-@pytest.mark.parametrize("sampler", FLOW_SCHEDULERS)
+@pytest.mark.parametrize("sampler", samplers_for(FlowSchedule(1000, 3.0)))
 def test_flow_samplers(sampler):
     for steps in (1, 2, 7, 30):
         plan = sampler_plan(FlowSchedule(1000, 3.0), sampler, "diffusers", steps, 3.0, None, GUIDANCE)
-        assert_same_trajectory(plan, FLOW_SCHEDULERS[sampler]({"shift": 3.0}), steps)
+        assert_same_trajectory(
+            plan, reference_scheduler(diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0), sampler), steps
+        )
 
 
 @given(st.data(), st.sampled_from([TRAINED, FlowSchedule(1000, 3.0)]), st.integers(1, 120) | st.just(1000))
