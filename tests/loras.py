@@ -88,8 +88,10 @@ def write_like_kohya(checkpoint, path, *, seed=1, rank=2, text=False):
     return path
 
 
-def diffusers_picture(checkpoint, strengths, seed=0, **options):
+def diffusers_picture(checkpoint, strengths, seed=0, scheduler=None, **options):
     pipeline = fresh_pipeline(checkpoint)
+    if scheduler:
+        pipeline.scheduler = scheduler.from_config(pipeline.scheduler.config)
     names = [f"lora{at}" for at in range(len(strengths))]
     for name, path in zip(names, strengths, strict=True):
         # With this attribute, diffusers misses that CLIP's modules lack the `text_model.` of kohya's keys.

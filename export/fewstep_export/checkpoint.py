@@ -14,6 +14,7 @@ from fewstep_export.weights import Weights
 INDEX = "model_index.json"
 SCHEDULER_CONFIG = "scheduler_config.json"
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+_STEMS = ("diffusion_pytorch_model", "model")
 _VOCABULARIES = ("vocab.json", "merges.txt", "spiece.model")
 
 Location = str | os.PathLike[str]
@@ -110,6 +111,8 @@ class Checkpoint:
             raise CheckpointError(f"{self.name} has no component {component!r}; it has {', '.join(known)}.")
         if repository.file and not component.startswith(("tokenizer", "scheduler")):
             self._files[component] = SingleFile(repository.fetch(repository.file))
+            if repository.file.partition(".")[0] in _STEMS and "config.json" in repository.files:
+                self._folders[component] = _Folder(repository, "")  # one file of a component's own folder
         else:
             inside = any(name.startswith(f"{component}/") for name in repository.files)
             self._folders[component] = _Folder(repository, f"{component}/" if inside else "")
@@ -122,7 +125,7 @@ class Checkpoint:
         folder = self._folder(component)
         for variant in self._variants:
             suffix = f".{variant}" if variant else ""
-            for stem in ("diffusion_pytorch_model", "model"):
+            for stem in _STEMS:
                 indexes = f"{stem}.safetensors.index{suffix}.json", f"{stem}{suffix}.safetensors.index.json"
                 if index := next(filter(folder.has, indexes), None):
                     shards = sorted({str(shard) for shard in folder.json(index).get("weight_map", {}).values()})

@@ -110,6 +110,14 @@ def test_diffusers_and_fewstep_read_the_result(models, name, precision, pictures
         assert pipeline.prepare(PROMPT, **settings)[0].sampler == "lcm"
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_on_a_gpu(models, precision, tmp_path):
+    distill(models.checkpoint("tiny"), tmp_path / "lcm.safetensors", small(precision=precision, ema=0.9))
+    ups = [array for key, array in load_file(tmp_path / "lcm.safetensors").items() if "lora_B" in key]
+    assert 0 < max(np.abs(up).max() for up in ups) < 1
+
+
 def test_an_interrupted_run_resumes_to_the_same_lora(models, tmp_path, monkeypatch):
     checkpoint, recipe, step, taken = models.checkpoint("tiny"), small(ema=0.5, accumulate=2), Trainer.step, []
 

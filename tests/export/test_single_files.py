@@ -75,6 +75,8 @@ def test_a_lone_unet_and_its_scheduler_replace_the_base_models(models, tmp_path)
     assert mixed.graphs["conditioning"] == of_lcm.graphs["conditioning"] != of_base.graphs["conditioning"]
     assert mixed.graphs["decoder"] == of_base.graphs["decoder"]
     assert mixed.defaults == of_lcm.defaults
+    one_file = opened(base, components={"unet": lcm / "unet" / "diffusion_pytorch_model.safetensors"})
+    assert one_file.json("unet/config.json")["time_cond_proj_dim"]
     with pytest.raises(CheckpointError, match="--component NAME="):
         opened(lcm / "unet")
     with pytest.raises(CheckpointError, match=r"no component 'transformer'; it has .*unet"):

@@ -60,4 +60,5 @@ def command(model: str, lora_file: Path, no_t5: bool, **given: Any) -> None:
 
     settings = distill(model, lora_file, recipe, progress=True, **given)
     flags = " ".join(f"--{_FLAGS.get(name, name)} {value}" for name, value in settings.items())
-    click.echo(f"Wrote {lora_file}. Export with: --lora {lora_file} {flags}")
+    if os.environ.get("RANK", "0") == "0":  # the first of several processes
+        click.echo(f"Wrote {lora_file}. Export with: --lora {lora_file} {flags}")

@@ -3,6 +3,7 @@
 import functools
 from concurrent.futures import ThreadPoolExecutor
 
+import diffusers
 import numpy as np
 import pytest
 from click.testing import CliRunner
@@ -11,6 +12,7 @@ from PIL import Image
 import fewstep
 from fewstep.errors import CheckpointError
 from fewstep.metrics import psnr
+from fewstep_calibration.quantize.calibration import calibrate
 from fewstep_cli.main import main
 from fewstep_export.export import export
 from tests.loras import FAMILIES, OPTIONS, PROMPT, diffusers_picture, with_room, write_like_kohya, write_with_diffusers
@@ -33,6 +35,11 @@ def files(models, tmp_path_factory):
         return first, write_like_kohya(checkpoint, folder / "b.safetensors", text=text)
 
     return write
+
+
+def fewstep_command(*arguments):
+    result = CliRunner().invoke(main, list(map(str, arguments)))
+    assert result.exit_code == 0, result.output
 
 
 def picture(pipeline, **loras):
@@ -68,6 +75,15 @@ def test_other_back_ends_and_precisions(models, files, model, backend, precision
     path = files(model)[0]
     with fewstep.load(with_room(models, model, precision), backend=backend, device="cpu", loras={"a": path}) as pipe:
         assert psnr(picture(pipe, a=0.8), diffusers_picture(models.checkpoint(model), {path: 0.8})) >= floor
+
+
+@pytest.mark.gpu
+def test_swapping_on_a_gpu(models, files):
+    paths = dict(zip("ab", files("tiny"), strict=True))
+    with fewstep.load(with_room(models, "tiny", "fp16"), backend="xla", device="cuda", loras=paths) as pipeline:
+        for name in "aba":
+            expected = diffusers_picture(models.checkpoint("tiny"), {paths[name]: 0.8})
+            assert psnr(picture(pipeline, **{name: 0.8}), expected) >= 45
 
 
 @pytest.fixture
@@ -144,12 +160,22 @@ def test_bad_rank(models, rank, tmp_path):
 
 def test_commands_merge_one_and_apply_another(models, files, tmp_path):
     checkpoint, (a, b), bundle, output = models.checkpoint("tiny"), files("tiny"), tmp_path / "b", tmp_path / "out.png"
-    for arguments in [
-        ["export", checkpoint, bundle, "--precision", "fp32", "--lora", f"{a}:0.5", "--lora-rank", 2, "--steps", 2],
-        ["generate", bundle, PROMPT, "--lora", b, "--seed", 0, "--size", 64, "--device", "cpu", "-o", output],
-    ]:
-        result = CliRunner().invoke(main, list(map(str, arguments)))
-        assert result.exit_code == 0, result.output
+    fewstep_command("export", checkpoint, bundle, "--precision=fp32", f"--lora={a}:0.5", "--lora-rank=2", "--steps=2")
+    fewstep_command("generate", bundle, PROMPT, "--lora", b, "--seed=0", "--size=64", "--device=cpu", "-o", output)
     with Image.open(output) as image:
         assert psnr(image, diffusers_picture(checkpoint, {a: 0.5, b: 1.0})) >= FLOOR
         assert str(b.parent) not in image.info["fewstep"]
+
+
+def test_the_documented_recipe_for_sdxl(models, files, tmp_path):
+    checkpoint, (lcm, style), output = models.checkpoint("tiny:sdxl"), files("tiny:sdxl"), tmp_path / "out.png"
+    sampling = ["--sampler", "lcm", "--steps", 4, "--guidance", 1, "--size", 64]
+    fewstep_command("export", checkpoint, tmp_path / "b", "--lora", lcm, "--lora", f"{style}:0.8", *sampling)
+    calibrate(tmp_path / "b", "fp8", min_psnr=None, pictures=2, device="cpu")
+    fewstep_command(
+        "generate", tmp_path / "b", PROMPT, "--precision", "fp8", "--seed", 0, "--device", "cpu", "-o", output
+    )
+    options = {"scheduler": diffusers.LCMScheduler, "num_inference_steps": 4, "guidance_scale": 1}
+    expected = diffusers_picture(checkpoint, {lcm: 1, style: 0.8}, **options)
+    with Image.open(output) as image:
+        assert psnr(image, expected) >= 30
