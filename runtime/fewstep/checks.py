@@ -5,6 +5,8 @@ import reprlib
 from collections.abc import Collection
 
 from fewstep.errors import RequestError
+from fewstep.manifest.graphs import Ranges
+from fewstep.manifest.model import Latent
 
 
 def integer(name: str, value: object, low: int, high: int) -> int:
@@ -30,3 +32,14 @@ def choice(name: str, value: object, choices: Collection[str]) -> str:
         known = f"it must be one of {', '.join(choices)}" if choices else "this bundle has none, so leave it out"
         raise RequestError(f"{name} is {reprlib.repr(value)}; {known}.")
     return value
+
+
+def side(name: str, value: object, latent: Latent, ranges: Ranges) -> int:
+    low, high = (cells * latent.scale for cells in ranges[f"latent_{name}"])
+    pixels, multiple = integer(name, value, low, high), latent.scale * latent.patch
+    if pixels % multiple:
+        below = pixels - pixels % multiple
+        raise RequestError(
+            f"{name} is {pixels}; it must be a multiple of {multiple}. Try {below} or {below + multiple}."
+        )
+    return pixels

@@ -10,8 +10,9 @@ from typing import Any, TypedDict
 import msgspec
 
 from fewstep import checks
+from fewstep.edits import edit_settings
 from fewstep.errors import RequestError
-from fewstep.images import ImageSource, Pixels, image_pixels, mask_pixels, read_image
+from fewstep.images import ImageSource, Pixels
 from fewstep.lora.strengths import checked_strengths
 from fewstep.manifest import Manifest
 from fewstep.manifest.graphs import Ranges
@@ -110,7 +111,7 @@ def resolve(manifest: Manifest, prompt: Texts, options: Options) -> list[Setting
         checks.choice("A keyword", name, Options.__annotations__)
     given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
     plan = checks.choice("plan", given["plan"], manifest.plans) if "plan" in given else None
-    edit = _edit(manifest, given)
+    edit = edit_settings(manifest, given)
     shared: dict[str, Any] = (
         edit
         | _sampling(manifest, manifest.plans[plan].defaults if plan else manifest.defaults, given | edit)
@@ -162,8 +163,8 @@ def checked_defaults(values: Defaults, latent: Latent, ranges: Ranges) -> Defaul
     """Check the numbers among the settings that a bundle has defaults for, given its denoiser's ranges."""
     return msgspec.structs.replace(
         values,
-        width=_side("width", values.width, latent, ranges),
-        height=_side("height", values.height, latent, ranges),
+        width=checks.side("width", values.width, latent, ranges),
+        height=checks.side("height", values.height, latent, ranges),
         num_inference_steps=checks.integer("num_inference_steps", values.num_inference_steps, 1, MAX_STEPS),
         guidance_scale=checks.number("guidance_scale", values.guidance_scale, 0, MAX_GUIDANCE),
         max_sequence_length=checks.integer("max_sequence_length", values.max_sequence_length, 1, MAX_SEQUENCE_LENGTH),
@@ -183,37 +184,6 @@ def _sampling(manifest: Manifest, defaults: Defaults, given: dict[str, Any]) -> 
     image_tokens = chosen.width * chosen.height // (latent.scale * latent.patch) ** 2
     shift = default_shift(manifest.schedule, image_tokens) if chosen.shift is None else chosen.shift
     return msgspec.structs.asdict(chosen) | {"shift": shift, "sigmas": sigmas}
-
-
-def _edit(manifest: Manifest, given: dict[str, Any]) -> dict[str, Any]:
-    """Read the image and mask. A side that is not given follows the image, and is padded to a whole patch."""
-    if "image" not in given:
-        if stray := given.keys() & {"mask_image", "strength"}:
-            raise RequestError(f"{min(stray)} is for editing a picture. Give image too, or leave it out.")
-        return {}
-    latent, ranges = manifest.latent, manifest.graphs["denoiser"].ranges
-    image, multiple = read_image("image", given["image"]), latent.scale * latent.patch
-    own = {"width": image.width, "height": image.height}
-    sides = {name: _side(name, given[name], latent, ranges) for name in own if name in given}
-    # Settings that are given back hold the image at its own size beside the padded one.
-    if not sides or (isinstance(given["image"], Pixels) and all(0 <= sides[n] - own[n] < multiple for n in sides)):
-        size = own
-    else:
-        factor = next(side / own[name] for name, side in sides.items())
-        size = {name: sides.get(name, max(1, round(side * factor))) for name, side in own.items()}
-    edit: dict[str, Any] = {name: side + -side % multiple for name, side in size.items()}
-    for name, side in edit.items():
-        low, high = (cells * latent.scale for cells in ranges[f"latent_{name}"])
-        if not low <= side <= high:
-            raise RequestError(
-                f"The image's {name} comes to {size[name]}; it must be from {low} to {high}. "
-                "Give a width or height (--size) to resize it."
-            )
-    edit["image"] = image_pixels(image, (size["width"], size["height"]))
-    if masked := "mask_image" in given:
-        edit["mask_image"] = mask_pixels(given["mask_image"], image, (size["width"], size["height"]))
-    strength = manifest.editing.masked_strength if masked else manifest.editing.strength
-    return edit | {"strength": checks.number("strength", given.get("strength", strength), 0, 1)}
 
 
 def _skip_guidance(manifest: Manifest, given: dict[str, Any]) -> dict[str, Any]:
@@ -237,15 +207,6 @@ def _clip_skip(manifest: Manifest, given: dict[str, Any]) -> int | None:
     if not layers:
         raise RequestError("clip_skip does nothing for this model, which reads only CLIP's summary. Leave it out.")
     return checks.integer("clip_skip", given["clip_skip"], 0, min(layers) - 1)
-
-
-def _side(name: str, value: object, latent: Latent, ranges: Ranges) -> int:
-    low, high = (cells * latent.scale for cells in ranges[f"latent_{name}"])
-    side, multiple = checks.integer(name, value, low, high), latent.scale * latent.patch
-    if side % multiple:
-        below = side - side % multiple
-        raise RequestError(f"{name} is {side}; it must be a multiple of {multiple}. Try {below} or {below + multiple}.")
-    return side
 
 
 def _texts(name: str, value: object, count: int) -> list[str]:

@@ -6,7 +6,8 @@ from fewstep.manifest.model import Defaults, Editing, Guidance
 from fewstep_export.checkpoint import INDEX
 from fewstep_export.families.model import Encoder, Model, Source, clip_length, require_fit
 from fewstep_export.networks.clip import ClipConfig
-from fewstep_export.networks.unet import SIDES, SIZE_NUMBERS, Text, UNetConfig, unet
+from fewstep_export.networks.unet import SIDES, SIZE_NUMBERS, Text, unet
+from fewstep_export.networks.unet_config import UNetConfig
 from fewstep_export.schedulers import read_beta_scheduler
 
 

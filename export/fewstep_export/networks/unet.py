@@ -1,18 +1,16 @@
 """The UNet of Stable Diffusion and SDXL (Rombach et al. 2022), as a per-request and a per-step graph."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
-from fewstep.errors import CheckpointError
-from fewstep.manifest.graphs import Positive
-from fewstep_export.configs import Config
 from fewstep_export.graph import FLOAT32, GraphBuilder, Value, concat
 from fewstep_export.layers import Module, attention, silu, sinusoidal, split_heads
 from fewstep_export.networks import ROWS
 from fewstep_export.networks.clip import ClipConfig
+from fewstep_export.networks.unet_config import Level, UNetConfig
 from fewstep_export.weights import Weights
 
 SIDES = (8, 384)
@@ -21,76 +19,11 @@ EVALUATIONS = (1, 128)
 # SDXL is told the original size, the crop's corner and the target size.
 SIZE_NUMBERS = 6
 
-PerBlock = Positive | tuple[Positive, ...]
-
-
-class UNetConfig(Config, frozen=True):
-    ignored = frozenset({"dropout", "upcast_attention", "addition_embed_type_num_heads"})
-
-    sample_size: Positive = 64
-    in_channels: Literal[4] = 4
-    out_channels: Literal[4] = 4
-    block_out_channels: tuple[Positive, ...] = (320, 640, 1280, 1280)
-    down_block_types: tuple[Literal["CrossAttnDownBlock2D", "DownBlock2D"], ...] = (
-        *["CrossAttnDownBlock2D"] * 3,  # type: ignore[arg-type]
-        "DownBlock2D",
-    )
-    up_block_types: tuple[Literal["CrossAttnUpBlock2D", "UpBlock2D"], ...] = (
-        "UpBlock2D",
-        *["CrossAttnUpBlock2D"] * 3,  # type: ignore[arg-type]
-    )
-    layers_per_block: Positive = 2
-    transformer_layers_per_block: PerBlock = 1
-    attention_head_dim: PerBlock = 8  # despite its name, the number of heads
-    cross_attention_dim: Positive = 1280
-    use_linear_projection: bool = False
-    norm_num_groups: Positive = 32
-    norm_eps: float = 1e-5
-    time_cond_proj_dim: Positive | None = None
-    addition_embed_type: Literal["text_time", None] = None
-    addition_time_embed_dim: Positive | None = None
-    projection_class_embeddings_input_dim: Positive | None = None
-
-    act_fn: Literal["silu", "swish"] = "silu"
-    attention_type: Literal["default"] = "default"
-    center_input_sample: Literal[False] = False
-    class_embed_type: Literal[None] = None
-    class_embeddings_concat: Literal[False] = False
-    conv_in_kernel: Literal[3] = 3
-    conv_out_kernel: Literal[3] = 3
-    cross_attention_norm: Literal[None] = None
-    downsample_padding: Literal[1] = 1
-    dual_cross_attention: Literal[False] = False
-    encoder_hid_dim: Literal[None] = None
-    encoder_hid_dim_type: Literal[None] = None
-    flip_sin_to_cos: Literal[True] = True
-    freq_shift: Literal[0] = 0
-    mid_block_only_cross_attention: Literal[False, None] = None
-    mid_block_scale_factor: Literal[1] = 1
-    mid_block_type: Literal["UNetMidBlock2DCrossAttn"] = "UNetMidBlock2DCrossAttn"
-    num_attention_heads: Literal[None] = None
-    num_class_embeds: Literal[None] = None
-    only_cross_attention: Literal[False] = False
-    resnet_out_scale_factor: Literal[1] = 1
-    resnet_skip_time_act: Literal[False] = False
-    resnet_time_scale_shift: Literal["default"] = "default"
-    reverse_transformer_layers_per_block: Literal[None] = None
-    time_embedding_act_fn: Literal[None] = None
-    time_embedding_dim: Literal[None] = None
-    time_embedding_type: Literal["positional"] = "positional"
-    timestep_post_act: Literal[None] = None
-
 
 class Text(NamedTuple):
     clips: dict[str, ClipConfig]
     length: int
     zeros_for_no_prompt: bool
-
-
-class _Level(NamedTuple):
-    channels: int
-    heads: int
-    depth: int
 
 
 @dataclass
@@ -167,7 +100,7 @@ class _Denoiser:
     time_offsets: _Packed
 
     def __call__(self, root: Module, x: Value) -> Value:
-        config, levels = self.config, _levels(self.config)
+        config, levels = self.config, self.config.levels
         channels = levels[0].channels
         x = root["conv_in"].conv(x, config.in_channels, channels)
         skips = [(x, channels)]
@@ -191,7 +124,7 @@ class _Denoiser:
                 x = block["upsamplers.0.conv"].conv(_upsampled(x, like=skips[-1][0]), channels, channels)
         return root["conv_out"].conv(self._activated(root["conv_norm_out"], x, channels), channels, config.out_channels)
 
-    def _layer(self, block: Module, index: int, x: Value, inputs: int, level: _Level, attends: bool) -> Value:
+    def _layer(self, block: Module, index: int, x: Value, inputs: int, level: Level, attends: bool) -> Value:
         resnet, outputs = block["resnets"][index], level.channels
         y = resnet["conv1"].conv(self._activated(resnet["norm1"], x, inputs), inputs, outputs)
         y += self.time_offsets.take(resnet["time_emb_proj"], outputs).unsqueeze(2, 3)
@@ -202,7 +135,7 @@ class _Denoiser:
     def _activated(self, norm: Module, x: Value, channels: int) -> Value:
         return silu(norm.group_norm(x, channels, self.config.norm_num_groups, self.config.norm_eps))
 
-    def _transformer(self, module: Module, x: Value, level: _Level) -> Value:
+    def _transformer(self, module: Module, x: Value, level: Level) -> Value:
         width, linear = level.channels, self.config.use_linear_projection
         y = module["norm"].group_norm(x, width, self.config.norm_num_groups, 1e-6)
         y = (y if linear else module["proj_in"].conv(y, width, width, 1)).reshape(0, width, -1).transpose(0, 2, 1)
@@ -212,7 +145,7 @@ class _Denoiser:
         y = (module["proj_out"].linear(y, width, width) if linear else y).transpose(0, 2, 1).reshape(x.dims(0, 4))
         return x + (y if linear else module["proj_out"].conv(y, width, width, 1))
 
-    def _block(self, block: Module, x: Value, level: _Level) -> Value:
+    def _block(self, block: Module, x: Value, level: Level) -> Value:
         width, heads, size = level.channels, level.heads, level.channels // level.heads
         for norm, module, crosses in (("norm1", block["attn1"], False), ("norm2", block["attn2"], True)):
             normed = block[norm].layer_norm(x, width, 1e-5)
@@ -236,14 +169,3 @@ def _upsampled(x: Value, like: Value) -> Value:
     scales = graph.constant([1, 1, 2, 2], FLOAT32)
     doubled = x.op("Resize", None, scales, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
     return doubled.op("Slice", graph.vector(0, 0), like.dims(2, 4), graph.vector(2, 3))
-
-
-def _levels(config: UNetConfig) -> list[_Level]:
-    count = len(config.block_out_channels)
-    heads, depths = (
-        (value,) * count if isinstance(value, int) else value
-        for value in (config.attention_head_dim, config.transformer_layers_per_block)
-    )
-    if {len(values) for values in (heads, depths, config.down_block_types, config.up_block_types)} != {count}:
-        raise CheckpointError(f"unet/config.json has {count} blocks and lists of other lengths. Download it again.")
-    return list(map(_Level, config.block_out_channels, heads, depths))
