@@ -15,6 +15,7 @@ from fewstep_calibration.quality import compare
 from fewstep_calibration.tune import fitting, recording, tune
 from fewstep_calibration.tune.examples import NEGATIVE_PROMPTS, examples
 from fewstep_calibration.tune.trials import render
+from fewstep_export.export import export
 
 SETTINGS = {"num_inference_steps": 8, "guidance_scale": 3.0, "max_sequence_length": 8}
 SIZES = [(32, 32), (48, 32)]
@@ -41,7 +42,7 @@ def test_the_reported_scores_are_those_of_generate(tuned):
     requests = [msgspec.structs.asdict(picture) for picture in held_out]
     made = [[pipeline.generate(**r | {"plan": plan}).images[0] for r in requests] for plan in ("fast", None)]
     assert compare(*made).each_psnr == pytest.approx(report.quality.each_psnr, abs=0.1)
-    assert set(report.groups) == {"32x32", "48x32", "with a negative prompt", "with none"}
+    assert set(report.groups) == {"32x32", "48x32", "negative prompt", "no negative prompt"}
 
 
 def test_a_plan_halves_the_passes_through_the_denoiser(tuned, monkeypatch):
@@ -120,7 +121,7 @@ def test_judged_pictures_share_no_prompt_negative_or_seed_with_fitted_ones(tuned
 )
 def test_with_every_evaluation_a_fit_finds_the_sampler_again(models, monkeypatch, model, sampler, steps):
     monkeypatch.setattr(recording, "SAMPLED_VALUES", 200)  # fewer than a latent has
-    options = SETTINGS | {"sampler": sampler, "num_inference_steps": steps}
+    options = SETTINGS | {"sampler": sampler, "num_inference_steps": steps, "width": 32, "height": 32}
     with fewstep.load(models.bundle(model), device="cpu") as pipeline:
         fitted, judged = (pipeline.prepare(PROMPTS[:2], seed=seed, **options) for seed in (0, 2))
         reference = plan_for(pipeline.bundle, fitted[0])
@@ -168,6 +169,13 @@ def test_fitting_again_replaces_that_plan_alone(bundle_copy):
         tune(bundle_copy, name=name, speedup=speedup, **SMALL)
     assert {name: plan.evaluations for name, plan in Bundle(bundle_copy).manifest.plans.items()} == {"a": 4, "b": 8}
     assert len(list((bundle_copy / "derived").iterdir())) == 2
+
+
+def test_a_bundle_with_room_for_loras_is_tuned_without_them(models, tmp_path):
+    export(models.checkpoint("tiny"), tmp_path / "bundle", precision="fp32", lora_rank=4)
+    assert tune(tmp_path / "bundle", **SMALL).evaluations == 8
+    with pytest.raises(fewstep.RequestError, match="loras is given"):
+        resolve(Bundle(tmp_path / "bundle").manifest, "a fox", {"plan": "fast", "loras": {"style": 1.0}})
 
 
 def test_low_memory_mode_fits_the_same_plan(bundle_copy):

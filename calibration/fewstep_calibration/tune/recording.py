@@ -46,11 +46,12 @@ class Batch:
         self.networks, self.positions = pipeline.networks, positions
         self._pictures = [pictures[at] for at in positions]
         self._prompts = pipeline.encoder.encode(self._pictures, negative=plan.guided)
+        self._loras = pipeline.loras.inputs({})
         self.noise = pipeline.noise(self._pictures, plan)
 
     def trajectory(self, plan: Plan, inputs: dict[Key, Floats]) -> Trajectory:
         timesteps = [evaluation.timestep for evaluation in plan.evaluations]
-        conditioning = Conditioning(self.networks, self._pictures, self._prompts, timesteps)
+        conditioning = Conditioning(self.networks, self._pictures, self._prompts, timesteps, self._loras)
         return Trajectory(self.networks, conditioning, [plan] * len(self.positions), inputs)
 
 

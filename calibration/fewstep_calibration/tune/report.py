@@ -41,7 +41,7 @@ def grouped(pictures: Sequence[Settings], trial: Trial, references: Sequence[Pix
         groups[f"{picture.width}x{picture.height}"].append(at)
     if any(picture.negative_prompt for picture in pictures):
         for at, picture in enumerate(pictures):
-            groups["with a negative prompt" if picture.negative_prompt else "with none"].append(at)
+            groups["negative prompt" if picture.negative_prompt else "no negative prompt"].append(at)
     return {
         name: compare([trial.pixels[at] for at in group], [references[at] for at in group])
         for name, group in groups.items()
@@ -55,7 +55,7 @@ def scores(report: Report) -> tuple[list[str], list[list[object]]]:
     nearest = {point.method: point for point in sorted(plain, key=lambda point: point.evaluations)}
     rows = [
         Point(f"plan {report.name}", report.evaluations, report.quality),
-        *(Point(f"  {name}", report.evaluations, q) for name, q in report.groups.items()),
+        *(Point(f"plan {report.name}, {name}", report.evaluations, q) for name, q in report.groups.items()),
         *nearest.values(),
     ]
     return ["", "Evaluations", "Pictures", "PSNR (dB)", "Worst", "SSIM"], [

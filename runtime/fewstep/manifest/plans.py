@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from fewstep.settings import Settings
 
 _FIXED = [name for name in Defaults.__struct_fields__ if name not in ("width", "height", "shift")]
-_UNCOVERED = ("sigmas", "image", "skip_guidance_layers")
+_UNCOVERED = ("sigmas", "image", "skip_guidance_layers", "loras")
 
 
 class Fit(Record, frozen=True):
