@@ -8,6 +8,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -163,7 +164,14 @@ def train_denoiser(pipeline: StableDiffusion3Pipeline, dataset: Dataset, seconds
         return functional.mse_loss(velocity.float(), noise - clean)
 
     losses = [(partial(loss, *key), share) for key, share in BATCH_SHARES.items()]
-    fit("denoiser", pipeline.transformer, losses, seconds, capture=device.type == "cuda")
+    attention = functional.scaled_dot_product_attention if device.type == "cuda" else _plain_attention
+    with mock.patch.object(functional, "scaled_dot_product_attention", attention):
+        fit("denoiser", pipeline.transformer, losses, seconds, capture=device.type == "cuda")
+
+
+def _plain_attention(query: Tensor, key: Tensor, value: Tensor, **_: object) -> Tensor:
+    """In bf16 on a CPU, this halves the time of a training step."""
+    return (query * query.shape[-1] ** -0.5 @ key.mT).softmax(-1) @ value
 
 
 def save(pipeline: StableDiffusion3Pipeline, folder: Path) -> None:
