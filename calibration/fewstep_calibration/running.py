@@ -36,7 +36,7 @@ class Wrapped(Networks):
 class Runner:
     bundle: Bundle
     backend: str
-    device: str | None
+    device: str  # "cpu" or "cuda:N"
     low_memory: bool
     progress: bool
 
@@ -51,15 +51,12 @@ class Runner:
         bundle, precision = self.bundle, self.bundle.manifest.precision
         graphs = bundle.manifest.graphs | dict(replacements)
         with ExitStack() as stack:
-            if (name := self._backend_name()) == "tensorrt":
+            if (name := self._backend_name()) == "tensorrt" and self.device != "cpu":
                 from fewstep_export.engines.build import with_engines
 
-                folder, size = (
-                    stack.enter_context(bundle.new_folder("engines")),
-                    (pictures[0].width, pictures[0].height),
-                )
-                batch, device = self.batch_size(pictures), self.device or "cuda"
-                bundle = with_engines(bundle, graphs, folder, size=size, batch=batch, device=device)
+                folder, first = stack.enter_context(bundle.new_folder("engines")), pictures[0]
+                size, batch = (first.width, first.height), self.batch_size(pictures)
+                bundle = with_engines(bundle, graphs, folder, size=size, batch=batch, device=self.device)
             networks = Networks(open_backend(name, self.device, bundle, precision), graphs, low_memory=self.low_memory)
             yield stack.enter_context(Pipeline(bundle, wrap(networks), precision))
 

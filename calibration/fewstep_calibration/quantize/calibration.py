@@ -190,6 +190,9 @@ def _store(bundle: Bundle, precision: str, variant: Variant) -> Variant | None:
         earlier = manifest.variants.get(precision)
         if earlier and earlier.passed and not variant.passed:
             return manifest
+        for graph in variant.graphs.values():
+            if not (bundle.root / graph.model.path).exists():
+                raise BundleError(f"Another command has removed {graph.model.path}. Run this one again.")
         variants = manifest.variants | {precision: variant}
         current = _digests(manifest.graphs).union(*(_digests(one.graphs) for one in variants.values()))
         engines = tuple(engine for engine in manifest.engines if engine.graph_digest in current)

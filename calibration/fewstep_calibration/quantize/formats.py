@@ -20,7 +20,7 @@ _PIECE = 2**18
 class Format(NamedTuple):
     dtype: np.dtype[Any]
     largest: float
-    headroom: float  # how far past its calibrated peak an activation may go; a float format has range to spare
+    headroom: float  # how far past its calibrated peak an activation may go on other prompts before it is clipped
 
     def round(self, scaled: Floats) -> NDArray[Any]:
         """Round to the nearest value, ties to even, and saturate."""
@@ -31,7 +31,7 @@ class Format(NamedTuple):
         return _rounding_table(self).take((halves >> 16) | (halves << 16 != 0))
 
 
-INT8 = Format(np.dtype(np.int8), 127.0, 1.0)
+INT8 = Format(np.dtype(np.int8), 127.0, 1.25)
 FP8 = Format(np.dtype(ml_dtypes.float8_e4m3fn), 448.0, 2.0)
 FORMATS = {"int8": INT8, "fp8": FP8}
 

@@ -116,9 +116,8 @@ class Reference:
     def _picture(self, picture: Settings) -> NDArray[np.uint8]:
         generator, steps = torch.Generator().manual_seed(picture.seed), picture.num_inference_steps
         flow = "beta_end" not in self._scheduler.config
-        scheduler = reference_scheduler(
-            self._scheduler, picture.sampler, picture.schedule, picture.shift if flow else None
-        )
+        schedule = "diffusers" if flow and picture.schedule == "even" else picture.schedule  # that is given as sigmas
+        scheduler = reference_scheduler(self._scheduler, picture.sampler, schedule, picture.shift if flow else None)
         options: dict[str, Any] = {"width": picture.width, "height": picture.height, "num_inference_steps": steps}
         if flow:
             # The settings hold the shift for this size, and these pipelines do not hand their generator on.

@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from fewstep import BackendError, FewstepError, Pipeline, RequestError, Settings
+from fewstep import BackendError, BundleError, FewstepError, Pipeline, RequestError, Settings
 from fewstep.backends import open_backend, resolve_device
 from fewstep.backends.base import Backend
 from fewstep.bundle import Bundle
@@ -72,9 +72,9 @@ def verify(
     manifest, path = opened.manifest, None if output is None else _writable(Path(output).expanduser())
     resolve(manifest, "", {"plan": plan} if plan else settings)
     prompts = read_prompts() if prompts is None else prompts
-    prompts = split_prompts(prompts).held_out if len(set(prompts)) > 1 else prompts
+    prompts = list(prompts) if len(set(prompts)) == 1 else split_prompts(prompts).held_out
     runner = Runner(opened, backend, resolve_device(device, precision or manifest.precision), low_memory, progress)
-    subjects, skipped = find_subjects(opened, settings, precision, plan, backend, str(runner.device))
+    subjects, skipped = find_subjects(opened, settings, precision, plan, backend, runner.device)
     if not subjects and reference is None:
         raise RequestError(
             f"There is nothing to compare with the {manifest.precision} graphs of {opened.root}. "
@@ -108,10 +108,13 @@ def verify(
 
     checks = [check for check, _ in results]
     passed = not any(check.faults for check in checks)
-    found = Verification(passed, str(runner.device), checks, skipped, str(path) if path else None)
+    found = Verification(passed, runner.device, checks, skipped, str(path) if path else None)
     if path:
         used = dict.fromkeys(subject.precision for subject in subjects if subject.precision in manifest.variants)
-        layers = {name: read_layers(opened, manifest.variants[name]) for name in used}
+        layers = {}
+        for name in used:
+            with suppress(BundleError):  # a damaged variant has its verdict already
+                layers[name] = read_layers(opened, manifest.variants[name])
         with replacing(path) as temporary:
             text = report.page(opened.root.name, found, [shown for _, shown in results], layers)
             temporary.write_text(text, encoding="utf-8", errors="replace")
