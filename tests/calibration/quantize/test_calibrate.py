@@ -170,8 +170,13 @@ def test_ranges_say_which_precision_to_export_in(models, bundle_copy, tmp_path):
     assert (ranges.export_precision, ranges.near_overflow) == ("bf16", ["decoder"])
 
 
-def test_an_overflow_is_an_error_that_names_the_layer(models, tmp_path):
-    loud = export(with_louder_decoder(models, tmp_path / "loud", 5e4), tmp_path / "fp16")
+def test_an_overflow_is_seen_though_onnx_runtime_widens_fp16(models, tmp_path):
+    loud = export(with_louder_decoder(models, tmp_path / "loud", 1e5), tmp_path / "fp16")
+    assert quickly(loud.root).ranges.peaks["decoder"].value > 65_504
+
+
+def test_infinity_is_an_error_that_names_the_layer(models, tmp_path):
+    loud = export(with_louder_decoder(models, tmp_path / "loud", 3e38), tmp_path / "fp32", precision="fp32")
     with pytest.raises(NonFiniteError, match=r"decoder network overflows at decoder\.conv_in"):
         quickly(loud.root)
 

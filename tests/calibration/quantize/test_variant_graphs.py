@@ -179,7 +179,7 @@ def test_8_bit_t5_keeps_every_tokens_direction(models, tmp_path):
     weights = Weights(name, [hf_hub_download(name, "model.safetensors")])
     builder = t5("t5", parse_config(name, encoder.config.to_dict(), T5Config), weights, DTYPES["fp16"])
     exported = save_graph(builder.model(), builder.ranges, bundle.root, bundle.root / "fp16" / "t5.onnx")
-    bundle.manifest = msgspec.structs.replace(bundle.manifest, graphs={"t5": exported})
+    bundle.manifest = msgspec.structs.replace(bundle.manifest, graphs=bundle.manifest.graphs | {"t5": exported})
     network = Network(bundle, "t5")
     runner = Runner(bundle, "auto", "cpu", False, False)
     graph = save_graphs(runner, [with_8_bit_weights(network, network.layers)], bundle.root)["t5"]
