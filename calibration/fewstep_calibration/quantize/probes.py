@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -30,30 +31,35 @@ class Probe:
     def __init__(self, network: Network, sites: Sequence[Site], watched: Sequence[tuple[str, ir.Value]]) -> None:
         self._graph = graph = Rewriter(network, share_weights=True)
         self._sites, self._watched = sites, watched
-        graph.rewrite({})
-        picks = graph.input("picks", [PICKS], FLOAT32) if sites else None
-        position = {node: at for at, node in enumerate(network.graph)}
-        subjects = [site.input for site in sites] + [value for _, value in watched]
-        # ONNX Runtime starts from the last node written, so this order lets it free each activation early.
-        order = sorted(range(len(subjects)), key=lambda at: position.get(subjects[at].producer(), -1), reverse=True)  # type: ignore[arg-type]
-        parts = {}
-        for at in order:
-            x = graph.of(subjects[at]).cast(FLOAT32)
-            parts[at] = _table(x, sites[at], picks) if picks and at < len(sites) else _peak(x)
         self._ends = list(accumulate(1 + (TOKENS + PICKS) * site.channels for site in sites))
-        size = max(self._ends, default=0) + len(watched)
-        graph.output("observed", concat([parts[at] for at in sorted(parts)], 0), [size])
+        self._size = max(self._ends, default=0) + len(watched)
+        picks = graph.input("picks", [PICKS], FLOAT32) if sites else None
+        places: dict[ir.Value, list[int]] = {}
+        for at, value in enumerate([site.input for site in sites] + [value for _, value in watched]):
+            places.setdefault(value, []).append(at)
+        reduced: dict[int, list[Value]] = {}
+
+        def observe(value: ir.Value) -> None:
+            for at in places.get(value, []):
+                x = graph.of(value).cast(FLOAT32)
+                reduced[at] = _table(x, sites[at], picks) if picks and at < len(sites) else [_peak(x)]
+
+        graph.rewrite({}, observe)
+        # ONNX Runtime takes nodes in order, or works back from the last. Either way it now frees activations early.
+        parts = {
+            at: concat(reduced[at], 0) if at < len(sites) else reduced[at][0].reshape(1) for at in reversed(reduced)
+        }
+        graph.output("observed", concat([parts[at] for at in sorted(parts)], 0), [self._size])
 
     def save(self, root: Path, folder: Path) -> Graph:
         """Write the graph alone. Its weights stay where they are."""
         record, path = self._graph.source.record, self._graph.path_in(folder)
         path.write_bytes(ir.to_proto(self._graph.model()).SerializeToString())
-        size = max(self._ends, default=0) + len(self._watched)
         return msgspec.structs.replace(
             record,
             model=describe_file(root, path),
             inputs=record.inputs | ({"picks": TensorSpec("float32", (PICKS,))} if self._sites else {}),
-            outputs=record.outputs | {"observed": TensorSpec("float32", (size,))},
+            outputs=record.outputs | {"observed": TensorSpec("float32", (self._size,))},
         )
 
     def tables(self, observed: Floats) -> Iterator[tuple[str, float, Floats]]:
@@ -66,7 +72,7 @@ class Probe:
             yield label, math.inf if math.isnan(peak) else peak
 
 
-def at_risk(network: Network, dtype: np.dtype) -> list[tuple[str, ir.Value]]:
+def at_risk(network: Network, dtype: np.dtype[Any]) -> list[tuple[str, ir.Value]]:
     """Return, with the layer that each follows, the values of `dtype` that grow: layers' outputs and norms' inputs."""
     layers, latest, found = {layer.node: layer.name for layer in network.layers}, "the input", {}
     for node in network.graph:
@@ -83,10 +89,10 @@ def attention_inputs(node: ir.Node) -> list[tuple[str, ir.Value]]:
 
 
 def _peak(x: Value) -> Value:
-    return x.op("Abs").op("ReduceMax", keepdims=0).reshape(1)
+    return x.op("Abs").op("ReduceMax", keepdims=0)
 
 
-def _table(x: Value, site: Site, picks: Value) -> Value:
+def _table(x: Value, site: Site, picks: Value) -> list[Value]:
     tokens = x if site.linear else x.transpose(0, 2, 3, 1).reshape(-1, site.channels)
     count = tokens.dims(0).cast(FLOAT32)
     rows = [
@@ -95,4 +101,4 @@ def _table(x: Value, site: Site, picks: Value) -> Value:
         tokens.reduce("ReduceMean", 0),
         tokens.op("Gather", (picks * count).cast(INT32)),
     ]
-    return concat([count, concat(rows, 0).reshape(-1)], 0)
+    return [count, concat(rows, 0).reshape(-1)]

@@ -38,9 +38,16 @@ class Rewriter(GraphBuilder):
             for value in source.graph.inputs
         }
 
-    def rewrite(self, replacements: Mapping[ir.Node, Callable[[], Value]]) -> None:
+    def rewrite(
+        self,
+        replacements: Mapping[ir.Node, Callable[[], Value]],
+        on_copied: Callable[[ir.Value], None] = lambda _: None,
+    ) -> None:
+        for value in self.source.graph.inputs:
+            on_copied(value)
         for node in self.source.graph:
             self._copies[node.outputs[0]] = replacements[node]() if node in replacements else self.copy(node)
+            on_copied(node.outputs[0])
         for value in self.source.graph.outputs:
             self.output(str(value.name), self.of(value), self.source.record.outputs[str(value.name)].shape)
 

@@ -171,7 +171,7 @@ def test_ranges_say_which_precision_to_export_in(models, bundle_copy, tmp_path):
 
 
 def test_an_overflow_is_seen_though_onnx_runtime_widens_fp16(models, tmp_path):
-    loud = export(with_louder_decoder(models, tmp_path / "loud", 1e5), tmp_path / "fp16")
+    loud = export(with_louder_decoder(models, tmp_path / "loud", 3e5), tmp_path / "fp16")
     assert quickly(loud.root).ranges.peaks["decoder"].value > 65_504
 
 
