@@ -41,7 +41,7 @@ def command(bundle: Path, reference: str | None, prompts: Path | None, as_json: 
         from fewstep_calibration.verify import verify
         from fewstep_calibration.verify.report import HEADER
     if reference is not None:
-        with options.needs_extra("distill"):
+        with options.needs_extra("single-file"):
             import fewstep_calibration.verify.reference  # noqa: F401
 
     found = verify(bundle, read_prompts(prompts), reference=reference, settings=settings, progress=True, **keywords)
