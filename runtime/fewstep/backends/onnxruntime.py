@@ -31,6 +31,8 @@ def open_session(bundle: Bundle, graph: Graph, providers: Sequence[Any]) -> ort.
     options.log_severity_level = 3
     # Each session has its own threads, which would go on spinning while the next graph runs.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    # A pattern costs a second block of memory for each shape, and page faults through all of it.
+    options.enable_mem_pattern = False
     if graph.size > MAPPED_BYTES and list(providers) == [_CPU]:
         options.add_session_config_entry("session.disable_prepacking", "1")
         options.add_session_config_entry(

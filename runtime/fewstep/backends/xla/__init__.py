@@ -13,11 +13,14 @@ from numpy.typing import NDArray
 
 from fewstep.backends.base import Backend
 from fewstep.backends.xla.lowering import COMPILER_OPTIONS, lower
-from fewstep.backends.xla.reader import read_model
+from fewstep.backends.xla.reader import Model, read_model
 from fewstep.bundle import Bundle
 from fewstep.caches import cache_path
 from fewstep.errors import BackendError, DeviceError
 from fewstep.manifest import Graph
+
+# The programs that a graph keeps in memory. Others come back from the cache on disk.
+COMPILED_SHAPES = 64
 
 
 def open_backend(bundle: Bundle, precision: str, device: str) -> Backend:
@@ -62,8 +65,7 @@ class XlaBackend(Backend):
         with _device_errors():
             weights = {name: jax.device_put(array, self._target) for name, array in model.weights.items()}
         model.weights.clear()  # unmaps the file
-        function = functools.partial(lower, model, on_gpu=on_gpu)
-        return _Compiled(jax.jit(function, compiler_options=COMPILER_OPTIONS if on_gpu else None), weights)
+        return _Compiled(model, weights, on_gpu)
 
     def upload(self, array: NDArray[Any]) -> jax.Array:
         with _device_errors():
@@ -88,13 +90,18 @@ class XlaBackend(Backend):
 class _Compiled:
     """Weights are arguments, not constants: XLA neither copies nor folds them, and its cache stays small."""
 
-    def __init__(self, function: Any, weights: dict[str, jax.Array]) -> None:
-        self._function, self._weights = function, weights
+    def __init__(self, model: Model, weights: dict[str, jax.Array], on_gpu: bool) -> None:
+        options = COMPILER_OPTIONS if on_gpu else None
+        self._weights = weights
+        self._for_shapes = functools.lru_cache(COMPILED_SHAPES)(
+            lambda _: jax.jit(functools.partial(lower, model, on_gpu=on_gpu), compiler_options=options)
+        )
 
     def run(self, inputs: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
+        function = self._for_shapes(frozenset((name, tensor.shape) for name, tensor in inputs.items()))
         with _device_errors():
-            return self._function(self._weights, dict(inputs))
+            return function(self._weights, dict(inputs))
 
     def close(self) -> None:
-        self._function.clear_cache()
+        self._for_shapes.cache_clear()
         self._weights.clear()
