@@ -91,14 +91,14 @@ def tune(
             ]
             references = render(teacher, held_out, [plan_for(opened, picture) for picture in held_out], bar.update)
 
-        bar.set_description_str("Fitting")
+        bar.set_description_str("Fitting", refresh=False)
         trials = Trials(pipeline, recordings, held_out, references, bar.update)
         if not quick:
             trials.race(budget)
         if min_psnr is not None:
             budget = _least_budget(trials, budgets, min_psnr)
         chosen = trials.fit(budget)
-        bar.set_description_str("Comparing")
+        bar.set_description_str("Comparing", refresh=False)
         plain = {} if quick else _comparisons(trials, example.sampler, budgets, budget)
 
     curves = {report.FITTED: trials.fitted} | plain
