@@ -3,13 +3,14 @@
 import base64
 import io
 import json
+import re
 from contextlib import contextmanager
 
 import numpy as np
 import openai
 from PIL import Image
 
-from benchmarks.serving_process import wait_for
+from benchmarks.serving_process import ROOT, wait_for
 
 FAULTY = ("-m", "tests.server.faults")
 GENERATIONS = "/v1/images/generations"
@@ -29,6 +30,12 @@ def generate(client, prompt, *, seed=0, extra=None, **fields):
 def expected(pipeline, prompt, *, seed=0, **options):
     options = {"width": 32, "height": 32, "num_inference_steps": STEPS, **options}
     return pipeline.generate(prompt, seed=seed, **options).images
+
+
+def example(containing):
+    """Return the Python example in the manual that has some text."""
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "serving.md").read_text(), re.DOTALL)
+    return next(code for code in examples if containing in code)
 
 
 def opened(b64_json):

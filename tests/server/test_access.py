@@ -68,11 +68,13 @@ def test_the_opt_out_takes_any_host_but_still_no_other_site():
         (["--host", "::", "--api-key", " "], "needs an API key"),
         (["--api-key", "clé"], "printable ASCII"),
         (["--batch-wait", "nan"], "batch_wait"),
+        (["--lora", "ink.safetensors"], "NAME=FILE"),
+        (["--lora", "ink=a", "--lora", "ink=b"], "one name"),
     ],
     ids=str,
 )
-def test_unsafe_options_are_refused_before_listening(bundle, monkeypatch, options, words):
+def test_bad_options_are_refused_before_listening(bundle, monkeypatch, options, words):
     monkeypatch.setattr(socket, "create_server", lambda *_, **__: pytest.fail("it listened"))
     result = CliRunner().invoke(main, ["serve", str(bundle), *options], env={"FEWSTEP_API_KEY": None})
-    assert result.exit_code == 1
+    assert result.exit_code in (1, 2)
     assert words in result.output

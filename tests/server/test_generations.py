@@ -101,6 +101,8 @@ def test_models(client, bundle):
         ({"seed": -1}, None, "seed is -1"),
         ({"sampler": "best"}, None, "euler"),
         ({"plan": "../plan"}, None, "this bundle has none"),
+        ({"loras": {"/lora.safetensors": 1}}, None, "LoRA"),
+        ({"loras": ["ink"]}, "loras", "strengths by name"),
         ({"steps": 4}, None, "num_inference_steps"),
         ({"response_format": "url"}, "response_format", "b64_json"),
         ({"background": "transparent"}, "background", "opaque"),

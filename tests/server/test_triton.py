@@ -14,10 +14,10 @@ import numpy as np
 import pytest
 
 from benchmarks.serving_process import ROOT, get, wait_for
-from tests.server.clients import STEPS, distance, expected
+from tests.server.clients import STEPS, distance, example, expected, file_of
 
 pytestmark = pytest.mark.skipif(not find_spec("pytriton"), reason="nvidia-pytriton is not installed")
-BATCH = 5
+BATCH = 7
 
 
 @pytest.fixture(scope="module")
@@ -76,12 +76,18 @@ def test_a_mixed_batch_gives_each_request_the_librarys_pictures(triton, pipeline
         {"prompt": "a hare", "stream": True},
     ]
     fox, bad, owls, hare, streamed = (pool.submit(infer, triton, common | request) for request in requests)
+    (photo,) = expected(pipeline, "a mole")
+    edited = pool.submit(infer, triton, common | {"prompt": "a fox"}, image=file_of(photo))
+    exec(example("tritonclient").replace("127.0.0.1:8000", triton), manual := {})
     images = [
         *expected(pipeline, "a fox"),
         *expected(pipeline, "雪 and an owl", seed=5, num_images_per_prompt=2),
         *expected(pipeline, "a hare", width=48),
+        *expected(pipeline, "a fox", image=photo),
+        *pipeline.generate("a red circle", seed=1).images,
     ]
-    entries = [entry for future in (fox, owls, hare) for entry in future.result()["data"]]
+    answers = [*(future.result() for future in (fox, owls, hare, edited)), manual["answer"]]
+    entries = [entry for answer in answers for entry in answer["data"]]
     assert max(distance(entry["b64_json"], image) for entry, image in zip(entries, images, strict=True)) <= 1
     assert "[400] width is 33" in str(bad.exception())
     assert "one answer" in str(streamed.exception())

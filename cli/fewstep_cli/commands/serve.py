@@ -13,12 +13,22 @@ def limit(name: str, description: str) -> Callable[[Any], Any]:
     return click.option(name, type=click.IntRange(1), metavar="N", default=default, show_default=True, help=description)
 
 
+def named_file(value: str) -> tuple[str, str]:
+    name, _, file = value.partition("=")
+    if not (name and file):
+        raise ValueError(f"{value!r} has no name or no file; write NAME=FILE, as in ink=ink.safetensors.")
+    return name, file
+
+
 @click.command("serve")
 @options.bundle_argument
 @click.option("--host", default="127.0.0.1", show_default=True, help="Any but loopback needs a key or --no-auth.")
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 takes a free one.")
 @click.option("--api-key", metavar="KEY", envvar=KEY_VARIABLE, show_envvar=True, help="What clients must send.")
 @click.option("--no-auth", is_flag=True, help="Serve anyone who can reach the address, with no key.")
+@click.option(
+    "--lora", "loras", type=named_file, metavar="NAME=FILE", multiple=True, help="A LoRA that requests may name."
+)
 @click.option("--safety", metavar="MODULE:FUNCTION", help="A function that may reject prompts and pictures.")
 @limit("--max-queue", "Requests held at once, waiting or running.")
 @limit("--max-batch", "Pictures in a batch.")
@@ -35,7 +45,9 @@ def limit(name: str, description: str) -> Callable[[Any], Any]:
 @options.load_options
 def command(bundle: Path, host: str, port: int, api_key: str | None, no_auth: bool, **given: Any) -> None:
     """Serve a bundle over the OpenAI images API, with a page at / to try it."""
-    config = Config.of({"bundle": str(bundle), **given})
+    if len(loras := dict(given["loras"])) < len(given["loras"]):
+        raise click.BadParameter("Two LoRAs have one name; give each its own.", param_hint="--lora")
+    config = Config.of(given | {"bundle": str(bundle), "loras": loras})
     with options.needs_extra("server"):
         from fewstep.server.standalone import serve
     serve(config, host, port, api_key, no_auth=no_auth)

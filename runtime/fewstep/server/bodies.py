@@ -1,6 +1,7 @@
 """Reading a request from HTTP, within limits."""
 
 import asyncio
+import re
 import reprlib
 
 from starlette.exceptions import HTTPException
@@ -23,14 +24,16 @@ async def read_generation(http: Request) -> tuple[ImageRequest, Files]:
 
 
 async def read_edit(http: Request) -> tuple[ImageRequest, Files]:
-    fields, files = dict[str, object](), dict[str, bytes]()
+    fields, loras, files = dict[str, object](), dict[str, object](), dict[str, bytes]()
     try:
         async with _limited(http, MAX_FORM_BYTES).form(max_files=16, max_fields=64) as form:
             for key, value in form.multi_items():
                 name = key.removesuffix("[]")  # how OpenAI's clients send a list of pictures
                 if isinstance(value, str) == (name in FILES) or name in files:
                     raise invalid(None, f"{reprlib.repr(key)} is out of place. {_EDIT_FORM}")
-                if isinstance(value, str):
+                if lora := re.fullmatch(r"loras\[(.+)]", key):  # and how they send an object
+                    fields["loras"] = loras = loras | {lora[1]: value}
+                elif isinstance(value, str):
                     fields[key] = value
                 else:
                     files[name] = await value.read()

@@ -5,9 +5,9 @@ from typing import Annotated, Self
 
 import msgspec
 
+from fewstep.batches import MAX_BATCH
 from fewstep.errors import FewstepError
 from fewstep.manifest.graphs import Positive
-from fewstep.pipeline import MAX_BATCH
 
 KEY_VARIABLE = "FEWSTEP_API_KEY"
 
@@ -19,6 +19,7 @@ class Config(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     precision: str | None = None
     plan: str | None = None
     low_memory: bool = False
+    loras: dict[str, str] = msgspec.field(default_factory=dict)  # files, by the names that requests use
     safety: str | None = None  # MODULE:FUNCTION
     max_queue: Positive = 128  # requests, from their first byte to their last
     max_batch: Positive = MAX_BATCH
@@ -30,8 +31,10 @@ class Config(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     def of(cls, options: Mapping[str, object]) -> Self:
         """Check options, which may be given as text."""
         try:
+            if isinstance(loras := options.get("loras"), str):
+                options = {**options, "loras": msgspec.json.decode(loras)}
             return msgspec.convert(options, cls, strict=False)
-        except msgspec.ValidationError as error:
+        except msgspec.DecodeError as error:
             raise FewstepError(
                 f"The server's options are wrong: {error}. It takes {', '.join(cls.__struct_fields__)}."
             ) from error

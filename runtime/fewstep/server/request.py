@@ -40,7 +40,8 @@ class ImageRequest(msgspec.Struct, frozen=True):
     guidance_scale: Number = None
     seed: Whole = None
     sampler: Text = None
-    plan: Text = None
+    plan: Text = None  # None: the server's; "": none
+    loras: Annotated[dict[str, float] | None, 'strengths by name, as in {"ink": 0.8}'] = None
     strength: Number = None
 
     @classmethod
@@ -67,7 +68,7 @@ class ImageRequest(msgspec.Struct, frozen=True):
 
     @property
     def options(self) -> Options:
-        """The keywords for `Pipeline.prepare`."""
+        """The keywords for `Pipeline.prepare`, but for the plan."""
         width, height = (None, None) if self.size == "auto" else map(int, self.size.split("x"))
         return Options(
             width=width,
@@ -78,7 +79,7 @@ class ImageRequest(msgspec.Struct, frozen=True):
             guidance_scale=self.guidance_scale,
             seed=self.seed,
             sampler=self.sampler,
-            plan=self.plan,
+            loras=self.loras,
             strength=self.strength,
         )
 
@@ -89,6 +90,7 @@ def _checked(name: str, value: object) -> Any:
         # Ignoring a misspelt setting would return the wrong picture.
         raise invalid(None, f"{reprlib.repr(name)} is not a field of this request; they are {', '.join(kinds)}.")
     try:
-        return msgspec.convert(value, kinds[name], strict=False)
-    except (msgspec.ValidationError, UnicodeError):
+        decoded = json.loads(value) if name == "loras" and isinstance(value, str) else value
+        return msgspec.convert(decoded, kinds[name], strict=False)
+    except (msgspec.ValidationError, ValueError, RecursionError):
         raise invalid(name, f"{name} is {reprlib.repr(value)}; it must be {get_args(kinds[name])[-1]}.") from None

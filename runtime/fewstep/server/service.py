@@ -19,6 +19,7 @@ from fewstep.server.request import ImageRequest
 from fewstep.server.safety import Safety
 from fewstep.server.uploads import Files, edit_options
 from fewstep.server.warmup import warm_up
+from fewstep.settings import Options, resolve
 
 
 class Picture(NamedTuple):
@@ -37,7 +38,9 @@ class Service:
 
     def __init__(self, config: Config, labels: Mapping[str, str] | None = None) -> None:
         self.config, self._bundle, self._safety = config, Bundle(config.bundle), Safety(config.safety)
+        # These mistakes are found before the model is loaded, which can take a minute.
         self._bundle.graphs(config.precision)
+        resolve(self._bundle.manifest, "", {"plan": config.plan})
         self.name, self._created = self._bundle.root.name, int(time.time())
         self.metrics = Metrics({"model": self.name, **(labels or {})})
         self.batcher = Batcher(config.batch_wait / 1000, self.metrics)
@@ -57,9 +60,18 @@ class Service:
     @property
     def description(self) -> dict[str, object]:
         """OpenAI's model object, and what a request may choose among."""
-        manifest = self._bundle.manifest
-        model = {"id": self.name, "object": "model", "created": self._created, "owned_by": "fewstep"}
-        return model | {"defaults": manifest.defaults, "samplers": list(SAMPLERS), "plans": list(manifest.plans)}
+        manifest, plan = self._bundle.manifest, self.config.plan
+        return {
+            "id": self.name,
+            "object": "model",
+            "created": self._created,
+            "owned_by": "fewstep",
+            "defaults": manifest.plans[plan].defaults if plan else manifest.defaults,
+            "default_plan": plan,
+            "samplers": list(SAMPLERS),
+            "plans": list(manifest.plans),
+            "loras": list(self.config.loras),
+        }
 
     def close(self) -> None:
         """Stop after the current step, and free the model."""
@@ -73,7 +85,10 @@ class Service:
         if (steps := request.num_inference_steps or 0) > config.max_steps:
             message = f"num_inference_steps is {steps}; this server takes at most {config.max_steps}."
             raise invalid("num_inference_steps", message)
-        pictures = pipeline.prepare(request.prompt, **(request.options | edit_options(files)))
+        # No fitted plan covers an edit, so the server's own is for generations.
+        plan = config.plan if request.plan is None and not files else request.plan
+        options = request.options | edit_options(files) | Options(plan=plan or None)
+        pictures = pipeline.prepare(request.prompt, **options)
         first = pictures[0]
         if first.width * first.height > config.max_pixels:
             message = f"size is {first.width}x{first.height}; this server makes at most {config.max_pixels:,} pixels."
@@ -105,10 +120,10 @@ class Service:
             backend=config.backend,
             device=config.device,
             precision=config.precision,
-            plan=config.plan,
+            loras=config.loras,
             low_memory=config.low_memory,
         )
-        warm_up(pipeline, config.max_pixels)
+        warm_up(pipeline, config.plan, config.max_pixels)
         backend, seconds = pipeline.networks.backend, round(time.monotonic() - started, 2)
         log("ready", model=self.name, backend=backend.name, device=backend.device, seconds=seconds)
         return pipeline

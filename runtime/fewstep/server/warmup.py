@@ -7,10 +7,10 @@ from PIL import Image
 from fewstep.errors import Cancelled, RequestError
 from fewstep.pipeline import Pipeline
 from fewstep.result import Step
-from fewstep.settings import Options, Settings
+from fewstep.settings import Settings
 
 
-def warm_up(pipeline: Pipeline, max_pixels: int) -> None:
+def warm_up(pipeline: Pipeline, plan: str | None, max_pixels: int) -> None:
     """Make a default picture. A CPU could take an hour over that, so it only runs each network once."""
     on_cpu = pipeline.networks.backend.device == "cpu"
 
@@ -21,16 +21,20 @@ def warm_up(pipeline: Pipeline, max_pixels: int) -> None:
                 step.cancel()
 
     Image.init()  # imports the encoders
+    pictures = _smallest(pipeline) if on_cpu else _default(pipeline, plan, max_pixels)
     with suppress(Cancelled):
-        pipeline.render(_pictures(pipeline, 0 if on_cpu else max_pixels), callback_on_step_end=after)
+        pipeline.render(pictures, callback_on_step_end=after)
 
 
-def _pictures(pipeline: Pipeline, max_pixels: int) -> list[Settings]:
-    defaults, networks = pipeline.bundle.manifest.defaults, pipeline.networks
-    ranges, scale = networks.backend.shape_ranges(networks.graphs["denoiser"])[0], pipeline.bundle.manifest.latent.scale
-    smallest = Options(width=ranges["latent_width"][0] * scale, height=ranges["latent_height"][0] * scale)
-    first, second = (Options(), smallest) if defaults.width * defaults.height <= max_pixels else (smallest, Options())
-    try:
-        return pipeline.prepare("", **first)
-    except RequestError:  # engines and fitted plans cover only some sizes
-        return pipeline.prepare("", **second)
+def _default(pipeline: Pipeline, plan: str | None, max_pixels: int) -> list[Settings]:
+    with suppress(RequestError):  # the engines may be for other sizes
+        pictures = pipeline.prepare("", plan=plan)
+        if pictures[0].width * pictures[0].height <= max_pixels:
+            return pictures
+    return _smallest(pipeline)
+
+
+def _smallest(pipeline: Pipeline) -> list[Settings]:
+    networks, scale = pipeline.networks, pipeline.bundle.manifest.latent.scale
+    ranges = networks.backend.shape_ranges(networks.graphs["denoiser"])[0]
+    return pipeline.prepare("", width=ranges["latent_width"][0] * scale, height=ranges["latent_height"][0] * scale)
