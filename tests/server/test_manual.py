@@ -1,6 +1,5 @@
 """The examples in docs/serving.md. test_triton.py runs Triton's."""
 
-
 import pytest
 from PIL import Image
 

@@ -62,9 +62,11 @@ def kill_a_replica(bundle, home):
 
     client, answers, stop = client_of(URL, KEY, retries=2), [], threading.Event()  # the client's default
 
+    def in_metrics(pattern):
+        return re.search(pattern, client.get(f"{URL}/metrics", cast_to=str))
+
     def replica_that_answers():
-        metrics = client.get(f"{URL}/metrics", cast_to=str)
-        return re.search(r'replica="(\w+)"', metrics)[1]
+        return in_metrics(r'replica="(\w+)"')[1]
 
     def keep_asking(seed):
         while not stop.is_set():
@@ -75,6 +77,9 @@ def kill_a_replica(bundle, home):
     assert [distance(event.b64_json, images[0]) <= 1 for event in events] == [False, False, True]
     with pytest.raises(openai.BadRequestError, match="n is 0"):
         generate(client, "a fox", n=0)
+    with generate(client, "a fox", n=10, stream=True, partial_images=8, extra={"num_inference_steps": 100}):
+        pass
+    wait_for(lambda: in_metrics(r'outcome="cancelled".* 1\.0\n'))
     seen = set()
     wait_for(lambda: seen.add(replica_that_answers()) or len(seen) == 2)
 

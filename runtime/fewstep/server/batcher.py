@@ -132,7 +132,7 @@ class Batcher:
         except Cancelled:
             return None
         except Exception as error:
-            failure = explain(error)
+            failure = explain(error, from_device=True)
             if isinstance(error, DeviceError):
                 self.failure = failure
             return failure

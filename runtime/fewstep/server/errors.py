@@ -34,7 +34,7 @@ def invalid(param: str | None, message: str) -> ApiError:
     return ApiError(400, "invalid_request", message, param=param)
 
 
-def explain(error: BaseException) -> ApiError:
+def explain(error: BaseException, *, from_device: bool = False) -> ApiError:
     """Return what the client may know about an error. What it may not, such as paths, goes to the log."""
     match error:
         case ApiError():
@@ -43,8 +43,9 @@ def explain(error: BaseException) -> ApiError:
             return invalid(None, str(error))
         case Rejected():
             return ApiError(400, "moderation_blocked", str(error) or "The server's safety check refused this request.")
-    # Only fewstep's own messages are known not to quote a prompt.
-    message = str(error) if isinstance(error, FewstepError) else None
+    # Only fewstep's messages, and a back end's, which never sees text, are known not to quote a prompt.
+    from_backend = from_device and type(error).__module__ != "builtins"
+    message = str(error) if isinstance(error, FewstepError) or from_backend else None
     stack = [f"{frame.filename}:{frame.lineno}" for frame in traceback.extract_tb(error.__traceback__)]
     log("error", error=type(error).__name__, message=message, stack=stack)
     if isinstance(error, NonFiniteError):

@@ -24,7 +24,7 @@ def serve(config: Config, host: str, port: int, api_key: str | None, *, no_auth:
     """Answer probes while the model loads, and requests until SIGTERM or SIGINT. Then finish those accepted."""
     log_to_stderr()
     try:
-        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        family, _, _, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))  # IPv4 first
         exposed = None if ipaddress.ip_address(address[0]).is_loopback else host
         access = Access.of(api_key, no_auth=no_auth, exposed=exposed)
         listener = socket.create_server(address, family=family)
