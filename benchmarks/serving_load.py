@@ -26,10 +26,14 @@ CLIENTS = (1, 8, 64)
 # No prompt comes twice, so the prompt cache is no help.
 _numbers = itertools.count()
 
+checkpoint_argument = click.argument(
+    "checkpoint", type=click.Path(exists=True, resolve_path=True, path_type=Path), default=DEMO
+)
 
-def export_demo(folder: Path) -> Path:
-    export(DEMO, folder / "demo", precision="fp32", defaults={"max_sequence_length": T5_TOKENS})
-    return folder / "demo"
+
+def exported(checkpoint: Path, bundle: Path) -> Path:
+    export(checkpoint, bundle, precision="fp32", defaults={"max_sequence_length": T5_TOKENS})
+    return bundle
 
 
 @contextmanager
@@ -79,15 +83,18 @@ def added_milliseconds(server: Server, bundle: Path, settings: dict[str, Any], p
 
 
 @click.command()
+@checkpoint_argument
 @click.option("--steps", default=4, show_default=True)
 @click.option("--guidance", default=1.0, show_default=True)
 @click.option("--requests", default=256, show_default=True, help="For each server and number of clients.")
-def main(steps: int, guidance: float, requests: int) -> None:
+def main(checkpoint: Path, steps: int, guidance: float, requests: int) -> None:
     settings, rows = {"num_inference_steps": steps, "guidance_scale": guidance}, []
     with tempfile.TemporaryDirectory() as scratch:
-        bundle = export_demo(Path(scratch))
+        bundle = exported(checkpoint, Path(scratch))
         with (
-            serving(DEMO, "--max-sequence-length", str(T5_TOKENS), program=["-m", "benchmarks.serving_peer"]) as peer,
+            serving(
+                checkpoint, "--max-sequence-length", str(T5_TOKENS), program=["-m", "benchmarks.serving_peer"]
+            ) as peer,
             serving(bundle, "--device", "cpu") as ours,
         ):
             for server in peer, ours:

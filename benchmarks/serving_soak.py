@@ -17,7 +17,7 @@ import psutil
 from PIL import Image
 
 import fewstep
-from benchmarks.serving_load import export_demo
+from benchmarks.serving_load import checkpoint_argument, exported
 from benchmarks.serving_process import Server, serving, wait_for
 from fewstep_calibration.bench import prompt_for
 
@@ -114,11 +114,12 @@ def soak(bundle: Path, requests: int, distinct: int) -> Report:
 
 
 @click.command()
+@checkpoint_argument
 @click.option("--requests", default=5000, show_default=True)
 @click.option("--distinct", default=150, show_default=True, help="Different requests; more than the caches hold.")
-def main(requests: int, distinct: int) -> None:
+def main(checkpoint: Path, requests: int, distinct: int) -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        report = soak(export_demo(Path(scratch)), requests, distinct)
+        report = soak(exported(checkpoint, Path(scratch)), requests, distinct)
     click.echo(f"{report.kinds.total()} requests: {', '.join(f'{n} {kind}' for kind, n in report.kinds.items())}")
     click.echo(f"Resident MB after each tenth: {' '.join(f'{size:.0f}' for size in report.megabytes)}")
     if report.wrong:

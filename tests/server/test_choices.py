@@ -51,10 +51,12 @@ def test_the_servers_plan_is_the_default_and_an_empty_name_is_none(client, pipel
 
 def test_concurrent_requests_each_get_their_own_loras(client, pipeline, pool):
     choices = [{"ink": 0.8}, None, {"ink": -0.5}] * 3
-    answers = list(pool.map(lambda loras: ask(client, loras=loras, plan=""), choices))
-    images = [pipeline.generate("a fox", seed=0, loras=loras).images[0] for loras in choices]
+    answers = list(pool.map(lambda loras: ask(client, loras=loras), choices))
+    images = [
+        pipeline.generate("a fox", seed=0, loras=loras, plan=None if loras else "fast").images[0] for loras in choices
+    ]
     assert max(map(distance, answers, images)) <= 1
-    assert distance(answers[0], images[1]) > 1
+    assert distance(answers[0], images[2]) > 1
 
 
 @pytest.mark.parametrize("loras", [{"ink": 0.8}, '{"ink": 0.8}'], ids=["object", "text"])

@@ -85,8 +85,8 @@ class Service:
         if (steps := request.num_inference_steps or 0) > config.max_steps:
             message = f"num_inference_steps is {steps}; this server takes at most {config.max_steps}."
             raise invalid("num_inference_steps", message)
-        # No fitted plan covers an edit, so the server's own is for generations.
-        plan = config.plan if request.plan is None and not files else request.plan
+        # No fitted plan covers an edit or a LoRA, so such requests go without the server's.
+        plan = config.plan if request.plan is None and not (files or request.loras) else request.plan
         options = request.options | edit_options(files) | Options(plan=plan or None)
         pictures = pipeline.prepare(request.prompt, **options)
         first = pictures[0]
