@@ -1,12 +1,29 @@
-"""Finding attention that a graph spells out, as fp8 attention must be for TensorRT, so that cuDNN can fuse it."""
+"""Patterns in a graph that have a faster form on a GPU."""
 
 from fewstep.backends.xla.reader import Model, Node
 
 _FP8_ATTENTION = ("MatMul", "DequantizeLinear", "QuantizeLinear", "Softmax", "Mul", "MatMul")
 
 
-def fuse_attention(model: Model) -> list[Node]:
-    """Return the nodes with each fp8 attention as one. Its probabilities stay in 16 bits, inside the kernel."""
+def gpu_nodes(model: Model) -> list[Node]:
+    nodes = _fuse_attention(model)
+    types = {node.output: node.op_type for node in nodes}
+    plain_products = {
+        node.output for node in nodes if node.op_type == "Gemm" and types.get(node.inputs[0]) != "DequantizeLinear"
+    }
+
+    def specialized(node: Node) -> str:
+        if node.op_type == "Gelu" and node.inputs[0] in plain_products:
+            return "GeluAfterGemm"
+        if node.op_type == "Concat" and len(node.inputs) == 2 and node.attributes["axis"] == 1:
+            return "ConcatPair"
+        return node.op_type
+
+    return [node._replace(op_type=specialized(node)) for node in nodes]
+
+
+def _fuse_attention(model: Model) -> list[Node]:
+    """fp8 attention is spelled out for TensorRT. Here it is one node, whose probabilities stay in 16 bits."""
     producers = {node.output: node for node in model.nodes}
     nodes = []
     for node in model.nodes:

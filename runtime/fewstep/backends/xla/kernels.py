@@ -1,6 +1,7 @@
 """The operators where the time goes: products, attention, convolutions and norms."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -100,6 +101,24 @@ def group_norm(x: Any, scale: Any, shift: Any, *, num_groups: int, epsilon: floa
     return (x * gain[:, :, None, None] + (shift - mean * gain)[:, :, None, None]).astype(x.dtype)
 
 
+def gelu(x: Any, *, approximate: str = "none") -> Any:
+    wide = x.astype(jnp.float32)
+    if approximate != "tanh":
+        return jax.nn.gelu(wide, approximate=False).astype(x.dtype)
+    # The same function as a sigmoid: XLA's tanh is a long polynomial, which makes this kernel slower than memory.
+    gain = -2 * math.sqrt(2 / math.pi)
+    return (wide / (1 + jnp.exp(wide * (gain + gain * 0.044715 * wide * wide)))).astype(x.dtype)
+
+
+def concat_pair(first: Any, second: Any, *, axis: int) -> Any:
+    """Concatenate as a sum of padded arrays, since XLA's own kernel for it runs at a third of memory speed."""
+
+    def padded(x: Any, before: int, after: int) -> Any:
+        return jnp.pad(x, [(before, after) if at == axis else (0, 0) for at in range(x.ndim)])
+
+    return padded(first, 0, second.shape[axis]) + padded(second, first.shape[axis], 0)
+
+
 OPERATORS: dict[str, Callable[..., Any]] = {
     "Attention": attention,
     "Conv": conv,
@@ -115,7 +134,9 @@ OPERATORS: dict[str, Callable[..., Any]] = {
 }
 GPU_OPERATORS: dict[str, Callable[..., Any]] = {
     "Attention": functools.partial(attention, cudnn=True),
-    # With no casts around it, XLA folds it into the product before it, which evaluates it in fp32.
-    "Gelu": lambda x, *, approximate="none": jax.nn.gelu(x, approximate == "tanh"),
+    "Gelu": gelu,
+    # In this form, with no casts around it, XLA folds it into the product before it, which evaluates it in fp32.
+    "GeluAfterGemm": lambda x, *, approximate="none": jax.nn.gelu(x, approximate == "tanh"),
+    "ConcatPair": concat_pair,
 }
 TAKE_QUANTIZED = frozenset({"Gemm"})

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fewstep.backends.xla import kernels, operators
-from fewstep.backends.xla.fusion import fuse_attention
+from fewstep.backends.xla.fusion import gpu_nodes
 from fewstep.backends.xla.quantized import Dequantized
 from fewstep.backends.xla.reader import Model
 from fewstep.errors import BackendError
@@ -23,7 +23,7 @@ def lower(model: Model, weights: Mapping[str, Any], inputs: Mapping[str, Any], *
     """Compute a graph's outputs. Shapes and constants stay numpy arrays, so they are known while tracing."""
     values = {"": None, **model.constants, **weights, **inputs}
     table = _OPERATORS | (kernels.GPU_OPERATORS if on_gpu else {})
-    for node in fuse_attention(model) if on_gpu else model.nodes:
+    for node in gpu_nodes(model) if on_gpu else model.nodes:
         if node.op_type not in table:
             raise BackendError(f"The xla back end has no {node.op_type} operator. Upgrade fewstep, or use onnxruntime.")
         arguments = [values[name] for name in node.inputs]
