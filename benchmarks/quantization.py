@@ -108,9 +108,9 @@ class Trial:
         self.references = self._render({})
         click.echo(f"{precision}: accuracy {self._accuracy(self.references):.1%} of {count}")
 
-    def calibrate(self, precision: str, **options: Any) -> None:
-        found = calibrate(self.root, precision, self.prompts, backend=self.runner.backend, device="cpu", **options)
-        label = f"{precision} {options or ''}, {found.share:.1%} of the work"
+    def calibrate(self, precision: str) -> None:
+        found = calibrate(self.root, precision, self.prompts, backend=self.runner.backend, device="cpu")
+        label = f"{precision}, {found.share:.1%} of the work"
         self.report(label, Bundle(self.root).manifest.variants[precision].graphs)
 
     def report(self, label: str, graphs: Mapping[str, Graph]) -> None:

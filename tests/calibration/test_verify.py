@@ -110,7 +110,7 @@ def test_engines_on_the_tensorrt_double(variants, trt):  # noqa: F811
         build(variants, precision=precision, sizes=[(64, 64), (32, 48)], check=False)
     options = {"settings": QUICK | {"width": None, "height": None}, "pictures": 1, "device": "cuda"}
     found = quickly(variants, backend="tensorrt", **options)
-    assert found.passed
+    assert (found.passed, found.skipped) == (True, {"fp8 engines": "none are built"})
     assert [(check.subject, check.size) for check in found.checks] == [
         (f"{precision} engines", size) for precision in ("fp32", "int8") for size in [(32, 48), (64, 64)]
     ]

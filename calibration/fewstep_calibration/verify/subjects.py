@@ -47,14 +47,15 @@ def find_subjects(
         built = {key: one for key, one in engines_by_target(manifest.engines, graphs).items() if "denoiser" in one}
         here = [one for target, one in built.items() if gpu and target.capability == gpu.capability]
         sizes[name] = []
-        if (backend == "tensorrt" and (precision or not variant)) or (here and backend in ("auto", "tensorrt")):
-            # Loading explains what is missing, if anything is.
-            sizes[name] = covered(here[-1].values())[0] if here else []
+        if here and backend in ("auto", "tensorrt"):
+            sizes[name] = covered(here[-1].values())[0]
             for size in [] if plan else _sizes(settings, sizes[name]):
                 subjects.append(Subject(name, True, None, settings | size, floor))
         elif built:
             reason = f"the back end is {backend}" if here else f"they are for {next(iter(built))}, not for {device}"
             skipped[f"{name} engines"] = reason
+        elif backend == "tensorrt":
+            skipped[f"{name} engines"] = "none are built"
 
     for name in [plan] if plan else manifest.plans:
         fitted = manifest.plans[name]
