@@ -4,6 +4,7 @@ Tensors are bytes that cross by DLPack: a Triton built against NumPy 1 silently 
 """
 
 import json
+import sys
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
@@ -32,6 +33,7 @@ class _Accepted(NamedTuple):
 class TritonPythonModel:
     def initialize(self, arguments: Mapping[str, str]) -> None:
         log_to_stderr()
+        sys.unraisablehook = _unless_about_a_used_capsule
         parameters = json.loads(arguments["model_config"])["parameters"]
         options: dict[str, Any] = {name: value["string_value"] for name, value in parameters.items()}
         options["bundle"] = str(Path(arguments["model_repository"], options.get("bundle", "")))
@@ -76,6 +78,12 @@ class TritonPythonModel:
         pictures = [accepted.pictures.get().result() for _ in accepted.job.pictures]
         body = images_body(accepted.request, self._service.name, pictures)
         return triton.InferenceResponse([triton.Tensor.from_dlpack("response", np.array([memoryview(body)]))])
+
+
+def _unless_about_a_used_capsule(unraisable: Any) -> None:
+    """Triton marks a DLPack capsule as used under a name of its own, and NumPy would complain at every response."""
+    if "PyCapsule_GetPointer called with incorrect name" not in str(unraisable.exc_value):
+        sys.__unraisablehook__(unraisable)
 
 
 def _input(inference: Any, name: str) -> bytes | None:
