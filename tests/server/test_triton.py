@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import sysconfig
+from concurrent.futures import wait
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -17,12 +18,12 @@ from benchmarks.serving_process import ROOT, get, wait_for
 from tests.server.clients import STEPS, distance, example, expected, file_of
 
 pytestmark = pytest.mark.skipif(not find_spec("pytriton"), reason="nvidia-pytriton is not installed")
-BATCH = 7
+BATCH = 3
 
 
-@pytest.fixture(scope="module")
-def triton(bundle, tmp_path_factory):
-    wheel, folder = Path(find_spec("pytriton").origin).parent, tmp_path_factory.mktemp("triton")
+@pytest.fixture
+def triton(bundle, tmp_path, capfd):
+    wheel, folder = Path(find_spec("pytriton").origin).parent, tmp_path
     model = shutil.copytree(ROOT / "deploy" / "triton", folder / "models") / "fewstep"
     # Waiting for a whole batch, however long it takes, makes the batches known.
     waiting = f"max_queue_delay_microseconds: 100000000 preferred_batch_size: [{BATCH}]"
@@ -66,7 +67,7 @@ def infer(address, fields, **files):
         return json.loads(client.infer("fewstep", inputs).as_numpy("response").tobytes())
 
 
-def test_a_mixed_batch_gives_each_request_the_librarys_pictures(triton, pipeline, pool):
+def test_a_mixed_batch_gives_each_request_the_librarys_pictures(triton, pipeline, pool, capfd):
     common = {"size": "32x32", "num_inference_steps": STEPS, "seed": 0}
     requests = [
         {"prompt": "a fox"},
@@ -76,9 +77,13 @@ def test_a_mixed_batch_gives_each_request_the_librarys_pictures(triton, pipeline
         {"prompt": "a hare", "stream": True},
     ]
     fox, bad, owls, hare, streamed = (pool.submit(infer, triton, common | request) for request in requests)
-    (photo,) = expected(pipeline, "a mole")
-    edited = pool.submit(infer, triton, common | {"prompt": "a fox"}, image=file_of(photo))
     exec(example("tritonclient").replace("127.0.0.1:8000", triton), manual := {})
+    wait([fox, bad, owls, hare, streamed])
+    (photo,) = expected(pipeline, "a mole")
+    # Triton batches only requests that have the same inputs, so the edits go apart.
+    edited, *broken = (
+        pool.submit(infer, triton, common | {"prompt": "a fox"}, image=file) for file in (file_of(photo), b"?", b"??")
+    )
     images = [
         *expected(pipeline, "a fox"),
         *expected(pipeline, "雪 and an owl", seed=5, num_images_per_prompt=2),
@@ -90,6 +95,8 @@ def test_a_mixed_batch_gives_each_request_the_librarys_pictures(triton, pipeline
     entries = [entry for answer in answers for entry in answer["data"]]
     assert max(distance(entry["b64_json"], image) for entry, image in zip(entries, images, strict=True)) <= 1
     assert "[400] width is 33" in str(bad.exception())
+    assert all("image cannot be read" in str(future.exception()) for future in broken)
     assert "one answer" in str(streamed.exception())
     (statistics,) = json.loads(get(f"http://{triton}/v2/models/fewstep/stats")[1])["model_stats"]
     assert [batch["batch_size"] for batch in statistics["batch_stats"]] == [BATCH]
+    assert "Traceback" not in capfd.readouterr().err
