@@ -20,6 +20,7 @@ from benchmarks.report import write_report  # noqa: E402
 from benchmarks.workloads import Workload  # noqa: E402
 from fewstep.backends.gpus import FP8_CAPABILITY, find_gpus  # noqa: E402
 
+PYTEST = "pytest", "-v", "-m", "gpu"
 # These read how much of the GPU is free, so nothing runs beside them.
 CUDA_TESTS = "tests/runtime/backends/test_cuda.py"
 # The GPU memory of each XLA stage. With the peers' 33 GB, those that run together fit an H100.
@@ -107,17 +108,9 @@ class Check:
                 pool.submit(self.lcm_sdxl, sdxl, variants[first]),
             ]
             if not self.rehearsal:
-                self.race.run(
-                    "gpu tests",
-                    stages.command,
-                    "pytest",
-                    "-q",
-                    "-m",
-                    "gpu",
-                    "--ignore",
-                    ROOT / CUDA_TESTS,
-                    ROOT / "tests",
-                )
+                # Only these files are collected, since others import what a GPU machine may lack.
+                files = {path for path in ROOT.glob("tests/**/test_*.py") if "mark.gpu" in path.read_text()}
+                self.race.run("gpu tests", stages.command, *PYTEST, "-n", 3, *sorted(files - {ROOT / CUDA_TESTS}))
             for lane in lanes:
                 lane.result()
 
@@ -135,7 +128,7 @@ def main(out: Path, seconds: int, rehearse: bool) -> None:
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*SOURCES, os.environ.get("PYTHONPATH")]))
         check = Check(race, Path(folder), rehearse)
         if not rehearse:
-            race.run("CUDA layer tests", stages.command, "pytest", "-q", "-m", "gpu", ROOT / CUDA_TESTS)
+            race.run("CUDA layer tests", stages.command, *PYTEST, ROOT / CUDA_TESTS)
         check.run()
         hardware, peer = ("CPU", "diffusers eager") if rehearse else (find_gpus()[0].name, "diffusers compiled")
         click.echo(write_report(race, hardware, [check.euler, check.lcm, check.sdxl], peer, Path(folder), out))

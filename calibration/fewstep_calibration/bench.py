@@ -1,5 +1,6 @@
 """`fewstep bench`: latency, throughput, memory and cold start."""
 
+import itertools
 import multiprocessing
 import statistics
 import sys
@@ -14,6 +15,9 @@ import msgspec
 import fewstep
 from fewstep.backends.gpus import find_gpus
 from fewstep.planning import plan_for
+
+# No timed prompt comes twice in a process, so the prompt cache does not flatter the times.
+_runs = itertools.count(1)
 
 
 class Timing(msgspec.Struct, frozen=True):
@@ -39,16 +43,15 @@ class Measurement(msgspec.Struct, frozen=True):
 
 
 def prompt_for(run: int) -> str:
-    """A new prompt for each run, so that the prompt cache does not flatter the times."""
-    return f"a red fox in deep snow, photograph {run}"
+    return f"{run} red foxes in deep snow"
 
 
 def time_runs(run: Callable[[str], Mapping[str, float]], runs: int) -> Timing:
     """Time a function from a prompt to finished pictures on the host. It returns its seconds by stage."""
     seconds, stages = [], []
-    for index in range(runs):
+    for index in itertools.islice(_runs, runs):
         started = time.perf_counter()
-        stages.append(run(prompt_for(index + 1)))
+        stages.append(run(prompt_for(index)))
         seconds.append(time.perf_counter() - started)
     by_stage = {name: statistics.median(stage[name] for stage in stages) for name in stages[0] if name != "total"}
     return Timing(statistics.median(seconds), min(seconds), max(seconds), by_stage)
