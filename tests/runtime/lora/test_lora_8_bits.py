@@ -4,6 +4,8 @@ import shutil
 
 import pytest
 
+pytest.importorskip("polygraphy")
+
 import fewstep
 from fewstep.bundle import Bundle
 from fewstep.metrics import relative_error
