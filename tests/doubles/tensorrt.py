@@ -28,6 +28,7 @@ def compile_graph(toolchain, bundle, graph, profiles, destination, on_progress=N
     plan = {
         "version": toolchain.library.version,
         "model": str(bundle.graph_path(graph)),
+        "weights": str(bundle.path(graph.weights or graph.model).parent),
         "types": {name: spec.dtype for name, spec in (graph.inputs | graph.outputs).items()},
         "outputs": list(graph.outputs),
         "profiles": shapes,
@@ -38,9 +39,10 @@ def compile_graph(toolchain, bundle, graph, profiles, destination, on_progress=N
 
 
 @functools.lru_cache(32)
-def _session(model):
+def _session(model, weights):
     options = ort.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", weights)
     return ort.InferenceSession(model, options)
 
 
@@ -172,7 +174,7 @@ class IExecutionContext:
         if name not in self._shapes:
             inputs = {key: np.zeros(self._shapes[key], self._plan["types"][key]) for key in self._plan["profiles"][0]}
             try:
-                outputs = _session(self._plan["model"]).run(self._plan["outputs"], inputs)
+                outputs = _session(self._plan["model"], self._plan["weights"]).run(self._plan["outputs"], inputs)
             except Exception:
                 self._trt.logger.log(real.ILogger.ERROR, "the input shapes do not agree")
                 return _NoDims()
@@ -222,7 +224,9 @@ class IExecutionContext:
             assert state.alive, "a context was destroyed before its work had run"
             state.pending -= 1
             driver.view(*scratch)[:] = POISON
-            outputs = _session(plan["model"]).run(plan["outputs"], {name: array(name) for name in plan["profiles"][0]})
+            outputs = _session(plan["model"], plan["weights"]).run(
+                plan["outputs"], {name: array(name) for name in plan["profiles"][0]}
+            )
             for name, result in zip(plan["outputs"], trt.distort(plan["model"], outputs), strict=True):
                 np.copyto(array(name), result)
 
