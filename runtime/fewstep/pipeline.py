@@ -15,7 +15,6 @@ from PIL import Image
 from fewstep.autoencoder import Autoencoder, restored
 from fewstep.backends import open_backend
 from fewstep.backends.base import Tensor
-from fewstep.batches import MAX_BATCH as MAX_BATCH
 from fewstep.batches import batch_key, batch_size, checked_latents, draw_noise
 from fewstep.bundle import Bundle
 from fewstep.conditioning import Conditioning
