@@ -66,10 +66,10 @@ class Check:
                 loading["backend"] = "tensorrt"
                 self.race.run(f"tensorrt {model} {precision}", *timing)
 
-    def quantize(self, precision: str, *after: Future[bool]) -> bool:
+    def quantize(self, precision: str, after: Future[bool]) -> bool:
         bundle, loading = self.folder / "sd3-medium.bundle", self.loading | {"low_memory": True}
         stage = stages.quantize, bundle, precision, self.euler, loading
-        return all(future.result() for future in after) and self.race.run(
+        return after.result() and self.race.run(
             f"calibrate {precision}", stages.with_gpu_memory, GIGABYTES["calibrate"], *stage
         )
 
@@ -89,24 +89,24 @@ class Check:
             calibrated.result()  # takes over its share of the GPU
             self.ours("lcm-sdxl", "fp16", [(self.sdxl, None)])
 
-    def run(self) -> None:
+    def run(self, left_out: tuple[str, ...]) -> None:
         both = [self.euler, self.lcm]
         sd3_modes, sdxl_modes = {"eager": both, "TaylorSeer": [self.euler]}, {"eager": [self.sdxl]}
         if not self.rehearsal:  # compiling for the CPU takes minutes
             sd3_modes |= {"compiled": both} | ({"compiled fp8": [self.euler]} if self.has_fp8 else {})
             sdxl_modes |= {"compiled": [self.sdxl]}
         with ThreadPoolExecutor(16) as pool:
-            sd3, sdxl = pool.submit(self.make, "sd3-medium"), pool.submit(self.make, "lcm-sdxl")
-            exported, first = pool.submit(self.export, "sd3-medium", sd3), "fp8" if self.has_fp8 else "int8"
-            variants = {first: pool.submit(self.quantize, first, exported)}
-            if self.has_fp8:  # from the same statistics, so with no GPU
-                variants["int8"] = pool.submit(self.quantize, "int8", variants["fp8"])
-            lanes = [
-                pool.submit(self.peers, "sd3-medium", sd3, sd3_modes),
-                pool.submit(self.peers, "lcm-sdxl", sdxl, sdxl_modes),
-                pool.submit(self.sd3, exported, variants),
-                pool.submit(self.lcm_sdxl, sdxl, variants[first]),
-            ]
+            sd3 = pool.submit(self.make, "sd3-medium")
+            latest = exported = pool.submit(self.export, "sd3-medium", sd3)
+            variants = {}
+            for precision in ["fp8"] * self.has_fp8 + ["int8"]:  # the second reuses the first one's statistics
+                if precision not in left_out:
+                    latest = variants[precision] = pool.submit(self.quantize, precision, latest)
+            lanes = [pool.submit(self.peers, "sd3-medium", sd3, sd3_modes), pool.submit(self.sd3, exported, variants)]
+            if "lcm-sdxl" not in left_out:
+                sdxl = pool.submit(self.make, "lcm-sdxl")
+                lanes.append(pool.submit(self.peers, "lcm-sdxl", sdxl, sdxl_modes))
+                lanes.append(pool.submit(self.lcm_sdxl, sdxl, next(iter(variants.values()), exported)))
             if not self.rehearsal:
                 # Only these files are collected, since others import what a GPU machine may lack.
                 files = {path for path in ROOT.glob("tests/**/test_*.py") if "mark.gpu" in path.read_text()}
@@ -119,7 +119,8 @@ class Check:
 @click.option("--out", type=click.Path(path_type=Path), default=ROOT / "build" / "gpu-check", help="For the results.")
 @click.option("--seconds", default=460, show_default=True, help="Stages still running by then are stopped.")
 @click.option("--rehearse", is_flag=True, help="Run on the CPU, at a tiny size.")
-def main(out: Path, seconds: int, rehearse: bool) -> None:
+@click.option("--without", type=click.Choice(["fp8", "int8", "lcm-sdxl"]), multiple=True, help="Leave this out.")
+def main(out: Path, seconds: int, without: tuple[str, ...], rehearse: bool) -> None:
     """Needs about 50 GB in the temporary folder, and a GPU of 80 GB."""
     if not rehearse and not find_gpus():
         raise click.ClickException("No NVIDIA GPU is visible. --rehearse runs the same stages on the CPU.")
@@ -129,7 +130,7 @@ def main(out: Path, seconds: int, rehearse: bool) -> None:
         check = Check(race, Path(folder), rehearse)
         if not rehearse:
             race.run("CUDA layer tests", stages.command, *PYTEST, ROOT / CUDA_TESTS)
-        check.run()
+        check.run(without)
         hardware, peer = ("CPU", "diffusers eager") if rehearse else (find_gpus()[0].name, "diffusers compiled")
         click.echo(write_report(race, hardware, [check.euler, check.lcm, check.sdxl], peer, Path(folder), out))
     sys.exit(any(outcome.error for outcome in race.outcomes.values()))
