@@ -65,7 +65,9 @@ class Optimizer:
         return loss.detach()
 
 
-def fit(name: str, model: nn.Module, losses: Sequence[tuple[Step, float]], seconds: float, capture: bool) -> None:
+def fit(
+    name: str, model: nn.Module, losses: Sequence[tuple[Step, float]], seconds: float, capture: bool, rate: float = 1
+) -> None:
     """Train for `seconds` after the first step, and leave the moving average of the weights in `model`.
 
     Each of `losses` draws its own batch, and comes with its share of the steps. With `capture`, each is replayed
@@ -84,7 +86,7 @@ def fit(name: str, model: nn.Module, losses: Sequence[tuple[Step, float]], secon
     while (elapsed := time.monotonic() - start) < seconds:
         progress = elapsed / seconds
         count += STEPS_PER_ROUND
-        optimizer.scale_rates(min(count / WARMUP_STEPS, 1.0, (1 - progress) / 0.7))
+        optimizer.scale_rates(rate * min(count / WARMUP_STEPS, 1.0, (1 - progress) / 0.7))
         recent.append(float(sum(step() for step in random.choices(steps, shares, k=STEPS_PER_ROUND))))
         if not math.isfinite(recent[-1]):
             raise FloatingPointError(f"The loss of the {name} is not finite at step {count}.")

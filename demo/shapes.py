@@ -74,10 +74,10 @@ def shuffled_prompts(seed: int = 0) -> list[str]:
     return random.Random(seed).sample(list(SCENES), len(SCENES))
 
 
-def coverage(shape: str, centre: Sequence[float], radius: float, size: tuple[int, int]) -> Floats:
+def coverage(shape: str, centre: Sequence[float], radius: float, size: tuple[int, int], stretch: float = 1) -> Floats:
     """How much of each pixel a shape covers, in a picture of `size` (width, height). `centre` is its box's."""
-    x = np.arange(size[0], dtype=np.float32)[None, :] + 0.5 - float(centre[0])
-    y = np.arange(size[1], dtype=np.float32)[:, None] + 0.5 - float(centre[1])
+    x = (np.arange(size[0], dtype=np.float32)[None, :] + 0.5 - float(centre[0])) / stretch
+    y = (np.arange(size[1], dtype=np.float32)[:, None] + 0.5 - float(centre[1])) * stretch
     if shape == "circle":
         distance = np.sqrt(x * x + y * y) - radius
     elif shape == "square":
@@ -96,8 +96,12 @@ def paint(layers: Sequence[tuple[str, Floats]]) -> Image.Image:
     return Image.fromarray(pixels.round().astype(np.uint8).transpose(1, 2, 0))
 
 
-def draw(prompt: str, seed: int, size: tuple[int, int] = (64, 64)) -> Image.Image:
-    """Draw `prompt` at `size` (width, height), with positions and radii chosen by `seed`."""
+def draw(prompt: str, seed: int, size: tuple[int, int] = (64, 64), distortion: float = 0) -> Image.Image:
+    """Draw `prompt` at `size` (width, height), with positions and radii chosen by `seed`.
+
+    With `distortion`, each shape keeps its place, but is stretched by a log-normal factor of that spread, and is
+    redrawn as any shape with that probability.
+    """
     scene = _scene(prompt)
     if min(size) < 64:
         raise ValueError(f"Two shapes need 64 x 64 pixels or more, not {size[0]} x {size[1]}.")
@@ -108,8 +112,11 @@ def draw(prompt: str, seed: int, size: tuple[int, int] = (64, 64)) -> Image.Imag
         centres_apart = len(centres) == 1 or _ordered(centres, scene.axis, sum(radii) + GAP, slope=0.7)
         if centres_apart:
             break
-    placed = zip(scene.figures, centres, radii, strict=True)
-    return paint([(figure.colour, coverage(figure.shape, centre, r, size)) for figure, centre, r in placed])
+    layers = []
+    for figure, centre, radius in zip(scene.figures, centres, radii, strict=True):
+        shape = rng.choice(list(AREAS)) if rng.random() < distortion else figure.shape
+        layers.append((figure.colour, coverage(shape, centre, radius, size, rng.lognormvariate(0, distortion))))
+    return paint(layers)
 
 
 def matches(image: Image.Image, prompt: str) -> bool:

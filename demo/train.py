@@ -1,4 +1,4 @@
-"""Train the demo model within a time budget: the text encoders, the VAE, then the denoiser. Save and evaluate it."""
+"""Train the demo model within a time budget: the text encoders, the VAE, then the denoiser."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
-from demo.evaluate import CHECKPOINT, best_device, evaluate
+from demo.evaluate import CHECKPOINT
 from demo.fit import fit
 from demo.networks import CLIP_G_WIDTH, CLIP_L_WIDTH, CLIP_LENGTH, T5_WIDTH, untrained_pipeline
 from demo.shapes import AREAS, COLOURS, SCENES, draw
@@ -44,6 +44,7 @@ PROMPT_DROPOUT = 0.2
 T5_DROPOUT = 0.1
 # Layout and colour are settled above a noise level of 0.9, so the logit-normal leans far to the noisy end.
 LOGIT_MEAN, LOGIT_STD = 1.1, 1.5
+DISTORTED_ABOVE = 0.4
 
 
 def draw_dataset(count: int, device: torch.device) -> Dataset:
@@ -66,7 +67,7 @@ def _draw_chunk(size: Size, jobs: list[tuple[str, int]]) -> NDArray[np.uint8]:
     return np.stack([np.asarray(draw(prompt, seed, size)) for prompt, seed in jobs])
 
 
-def _to_signed(pictures: Tensor) -> Tensor:
+def to_signed(pictures: Tensor) -> Tensor:
     return pictures.permute(0, 3, 1, 2).contiguous() / 127.5 - 1
 
 
@@ -110,7 +111,7 @@ def train_text_encoders(pipeline: StableDiffusion3Pipeline, seconds: float, batc
 def train_vae(vae: AutoencoderKL, dataset: Dataset, seconds: float, batch: int) -> None:
     def loss(pictures: Tensor) -> Tensor:
         device = pictures.device
-        x = _to_signed(pictures[torch.randint(len(pictures), (batch,), device=device)])
+        x = to_signed(pictures[torch.randint(len(pictures), (batch,), device=device)])
         mean, log_variance = vae.encoder(x).float().chunk(2, dim=1)
         log_variance = log_variance.clamp(-30, 20)
         z = mean + (log_variance / 2).exp() * torch.randn_like(mean)
@@ -129,7 +130,7 @@ def train_vae(vae: AutoencoderKL, dataset: Dataset, seconds: float, batch: int) 
 def encode_dataset(vae: AutoencoderKL, dataset: Dataset) -> Dataset:
     """Encode every picture, and set the VAE's shift and scale so that the latents have mean 0 and variance 1."""
     latents = {
-        size: torch.cat([vae.encode(_to_signed(chunk)).latent_dist.mode() for chunk in pictures.split(500)])
+        size: torch.cat([vae.encode(to_signed(chunk)).latent_dist.mode() for chunk in pictures.split(500)])
         for size, (pictures, _) in dataset.items()
     }
     shift, scale = round(latents[SQUARE].mean().item(), 4), round(1 / latents[SQUARE].std().item(), 4)
@@ -137,7 +138,14 @@ def encode_dataset(vae: AutoencoderKL, dataset: Dataset) -> Dataset:
     return {size: ((latents[size] - shift) * scale, labels) for size, (_, labels) in dataset.items()}
 
 
-def train_denoiser(pipeline: StableDiffusion3Pipeline, dataset: Dataset, seconds: float, batch: int) -> None:
+def train_denoiser(
+    pipeline: StableDiffusion3Pipeline,
+    dataset: Dataset,
+    seconds: float,
+    batch: int,
+    distorted: dict[Size, Tensor] | None = None,
+    rate: float = 1,
+) -> None:
     """Flow matching, as in Esser et al., "Scaling Rectified Flow Transformers for High-Resolution Image Synthesis"."""
     device = pipeline.device
     with torch.no_grad():
@@ -159,14 +167,18 @@ def train_denoiser(pipeline: StableDiffusion3Pipeline, dataset: Dataset, seconds
         sigma = torch.sigmoid(LOGIT_MEAN + LOGIT_STD * torch.randn(count, device=device))
         clean = latents[rows]
         noise = torch.randn_like(clean)
-        noisy = clean.lerp(noise, sigma.view(-1, 1, 1, 1))
+        level = sigma.view(-1, 1, 1, 1)
+        noisy = clean.lerp(noise, level)
+        if distorted is not None:
+            # The target grows as 1 / sigma, so nearly clean inputs stay undistorted.
+            noisy = torch.where(level > DISTORTED_ABOVE, distorted[size][rows].lerp(noise, level), noisy)
         velocity = pipeline.transformer(noisy, context, pooled[prompts], 1000 * sigma).sample
-        return functional.mse_loss(velocity.float(), noise - clean)
+        return functional.mse_loss(velocity.float(), (noisy - clean) / level)
 
     losses = [(partial(loss, *key), share) for key, share in BATCH_SHARES.items()]
     attention = functional.scaled_dot_product_attention if device.type == "cuda" else _plain_attention
     with mock.patch.object(functional, "scaled_dot_product_attention", attention):
-        fit("denoiser", pipeline.transformer, losses, seconds, capture=device.type == "cuda")
+        fit("denoiser", pipeline.transformer, losses, seconds, capture=device.type == "cuda", rate=rate)
 
 
 def _plain_attention(query: Tensor, key: Tensor, value: Tensor, **_: object) -> Tensor:
@@ -186,14 +198,16 @@ def save(pipeline: StableDiffusion3Pipeline, folder: Path) -> None:
         config.save_pretrained(folder / name)
 
 
+def best_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=210, help="roughly how long to train")
+    parser.add_argument("--seconds", type=float, default=200, help="roughly how long to train")
     parser.add_argument("--dataset", type=int, default=100_000, help="pictures to train on")
     parser.add_argument("--batch", type=int, default=256, help="the denoiser's batch; the VAE's is an eighth of it")
     parser.add_argument("--checkpoint", type=Path, default=CHECKPOINT, help="the folder to write")
-    parser.add_argument("--pictures", type=int, default=400, help="pictures to evaluate at each setting")
-    parser.add_argument("--grid", type=Path, help="save sample pictures here")
     args = parser.parse_args()
 
     start = time.monotonic()
@@ -210,7 +224,6 @@ def main() -> None:
     latents = encode_dataset(pipeline.vae, dataset)
     train_denoiser(pipeline, latents, args.seconds - (time.monotonic() - start), args.batch)
     save(pipeline, args.checkpoint)
-    evaluate(args.checkpoint, args.pictures, device, args.grid)
 
 
 if __name__ == "__main__":
