@@ -90,7 +90,7 @@ def test_only_the_student_gets_gradients_and_the_teacher_has_no_lora(models):
         for weight in adapter.weights.values():
             weight.normal_(std=0.1, generator=generator)
     loss = consistency_loss(model, adapter, {}, clean, condition, torch.Generator().manual_seed(0), teacher=True)
-    expected = (model.estimate(x, start, condition, guidance).clean - target).abs().mean()
+    expected = (model.estimate(x, start, condition, guidance).clean - target).square().mean().sqrt()
     assert loss.item() == pytest.approx(expected.item(), abs=0.001)
     loss.backward()
     assert {id(p) for p in model.denoiser.parameters() if p.grad is not None} == set(map(id, adapter.weights.values()))

@@ -9,8 +9,8 @@ from fewstep_calibration.distill.adapter import Adapter
 from fewstep_calibration.distill.families import Condition
 from fewstep_calibration.distill.model import Model
 
-# Where the pseudo-Huber loss turns from quadratic to linear.
-HUBER_SCALE = 0.001
+# Where the pseudo-Huber loss turns from quadratic to linear (Song and Dhariwal 2023).
+HUBER_SCALE = 0.00054
 
 
 def consistency_loss(
@@ -41,4 +41,5 @@ def consistency_loss(
     with torch.no_grad(), adapter.replaced(target_weights):
         target = model.estimate(later, end, condition, guidance).clean
     error = model.estimate(x, start, condition, guidance).clean - target
-    return ((error.square() + HUBER_SCALE**2).sqrt() - HUBER_SCALE).mean()
+    # Of each whole latent. Taken value by value it seeks each one's median, which erases small objects.
+    return ((error.square().mean((1, 2, 3)) + HUBER_SCALE**2).sqrt() - HUBER_SCALE).mean()
