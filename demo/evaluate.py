@@ -22,7 +22,7 @@ def main() -> None:
     prompts = shuffled_prompts()[: args.pictures]
     with tempfile.TemporaryDirectory() as folder, fewstep.load(export(args.checkpoint, folder).root) as pipeline:
         for settings in SETTINGS:
-            images = pipeline.generate(prompts, seed=FIRST_SEED, **settings).images
+            images = pipeline.generate(prompts, **settings | {"seed": FIRST_SEED}).images
             print(f"{settings or 'The defaults'}: {accuracy(images, prompts):.1%} of {len(images)}", flush=True)
 
 

@@ -22,8 +22,8 @@ RATE = 0.15  # Of the first training's.
 
 @torch.no_grad()
 def encode(vae: AutoencoderKL, labels: list[int], seeds: list[int], size: Size, distortion: float) -> Tensor:
-    drawn = np.stack([draw(PROMPTS[label], seed, size, distortion) for label, seed in zip(labels, seeds, strict=True)])
-    chunks = torch.from_numpy(drawn).to(vae.device).split(32)
+    drawn = [draw(PROMPTS[label], seed, size, distortion) for label, seed in zip(labels, seeds, strict=True)]
+    chunks = torch.from_numpy(np.array(drawn)).to(vae.device).split(32)
     latents = torch.cat([vae.encode(to_signed(chunk)).latent_dist.mode() for chunk in chunks])
     return (latents - vae.config.shift_factor) * vae.config.scaling_factor
 

@@ -1,7 +1,9 @@
+import importlib.util
 import json
 import shutil
 
 import msgspec
+import onnx
 import pytest
 
 import fewstep
@@ -121,3 +123,23 @@ def test_a_new_folder_appears_whole_or_not_at_all(tmp_path, exists):
     assert sorted(tmp_path.rglob("*")) == [target, target / "whole"]
     with pytest.raises(fewstep.FewstepError, match="already exists"), new_directory(target):
         pass
+
+
+@pytest.mark.parametrize("absolute", [False, True])
+def test_a_graph_cannot_name_weights_outside_the_folder(bundle_copy, absolute):
+    bundle, path = Bundle(bundle_copy), bundle_copy / "graphs" / "decoder.onnx"
+    outside = shutil.copy(path.with_suffix(".weights"), bundle_copy.with_name("outside"))
+    model = onnx.load(path, load_external_data=False)
+    for entry in (entry for tensor in model.graph.initializer for entry in tensor.external_data):
+        if entry.key == "location":
+            entry.value = str(outside) if absolute else "../../outside"
+    path.write_bytes(model.SerializeToString())
+    record = msgspec.to_builtins(describe_file(bundle.root, path))
+    edit_manifest(bundle_copy, lambda manifest: manifest["graphs"]["decoder"].update(model=record))
+    with pytest.raises(fewstep.BackendError, match="External data path validation failed"):
+        picture(bundle_copy)
+    if importlib.util.find_spec("tensorrt_rtx"):
+        from fewstep_export.engines.build import build
+
+        with pytest.raises(fewstep.FewstepError, match="decoder"):
+            build(bundle_copy, gpu="sm89")
