@@ -15,7 +15,7 @@ from fewstep_calibration.tune.recording import Advance, Pixels, Recording, batch
 from fewstep_calibration.tune.search import Search
 
 # How much an early error grows by the end depends on the model, so the search tries these. The first is the default.
-GROWTHS = (30.0, 3.0, 300.0, 3000.0)
+GROWTHS = (30.0, 3.0, 10.0, 100.0, 500.0)
 _RACED_PICTURES = 16
 
 
