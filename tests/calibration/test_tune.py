@@ -11,11 +11,14 @@ from fewstep.metrics import psnr
 from fewstep.planning import plan_for
 from fewstep.sampling.plan import MAX_TERMS
 from fewstep.settings import resolve
+from fewstep_calibration.prompts import read_prompts, split_prompts
 from fewstep_calibration.quality import compare
+from fewstep_calibration.quantize import calibrate
 from fewstep_calibration.tune import fitting, recording, tune
 from fewstep_calibration.tune.examples import NEGATIVE_PROMPTS, examples
 from fewstep_calibration.tune.trials import render
 from fewstep_export.export import export
+from tests.models import DEMO
 
 SETTINGS = {"num_inference_steps": 8, "guidance_scale": 3.0, "max_sequence_length": 8}
 SIZES = [(32, 32), (48, 32)]
@@ -230,3 +233,33 @@ def test_a_plan_from_another_model_is_refused(tuned, models):
     other.manifest.plans.update(tuned[0].bundle.manifest.plans)
     with pytest.raises(fewstep.BundleError, match="another model"):
         plan_for(other, resolve(other.manifest, "", {"plan": "fast"})[0])
+
+
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+def test_a_plan_fitted_on_a_variant_is_judged_against_the_exported_precision(bundle_copy, precision):
+    small = {"width": 32, "height": 32}
+    calibrate(bundle_copy, precision, PROMPTS, min_psnr=None, pictures=2, settings=SETTINGS | small, device="cpu")
+    report = tune(bundle_copy, precision=precision, **SMALL)
+    (picture,) = examples(Bundle(bundle_copy).manifest, SETTINGS, PROMPTS, [], SIZES[:1], 4)[1]
+    made = []
+    for loading in ({"precision": precision, "plan": "fast"}, {}):
+        with fewstep.load(bundle_copy, device="cpu", **loading) as pipeline:
+            made.append(pipeline.generate(**msgspec.structs.asdict(picture)).images[0])
+    assert (report.precision, report.quality.psnr) == (precision, pytest.approx(psnr(*made)))
+
+
+def test_xla_fits_the_plan_that_onnxruntime_does(bundle_copy):
+    settings = {"settings": SETTINGS | {"num_inference_steps": 2}, "pictures": 2}
+    scores = [tune(bundle_copy, backend=name, **SMALL | settings).quality.psnr for name in ("onnxruntime", "xla")]
+    assert scores[0] == pytest.approx(scores[1], abs=0.05)
+
+
+def test_on_the_demo_model_half_the_evaluations_keep_the_picture(models, tmp_path):
+    bundle = shutil.copytree(models.bundle("demo"), tmp_path / "bundle")
+    prompts = read_prompts(DEMO.with_name("prompts.txt"))
+    tune(bundle, prompts, sizes=[(64, 64)], pictures=12, quick=True, device="cpu")
+    with fewstep.load(bundle, device="cpu") as pipeline:
+        ways = [{}, {"plan": "fast"}, {"num_inference_steps": 14}, {"num_inference_steps": 14, "sampler": "dpmpp_2m"}]
+        full, *others = (pipeline.generate(split_prompts(prompts).held_out[-8:], seed=0, **way).images for way in ways)
+    fitted, *plain = (compare(pictures, full).psnr for pictures in others)
+    assert fitted >= max(30, max(plain) + 5)
