@@ -61,7 +61,7 @@ def with_precisions(bundle: Path, prompts: list[str]) -> None:
     references, rows = pictures(), []
     for precision in ("int8", "fp8"):
         calibrate(bundle, precision, PROMPTS)
-        tune(bundle, PROMPTS, name=precision, sizes=SIZES, precision=precision)
+        tune(bundle, PROMPTS, name=precision, sizes=SIZES, precision=precision, quick=True)
         ways = [(precision, None), (None, "half"), (precision, "half"), (precision, precision)]
         scores = [compare(pictures(precision=own, plan=plan), references).psnr for own, plan in ways]
         rows.append([precision, *(f"{score:.1f}" for score in scores)])
@@ -70,7 +70,7 @@ def with_precisions(bundle: Path, prompts: list[str]) -> None:
 
 def reach(bundle: Path, prompts: list[str]) -> None:
     """Run a plan of one size and no negative prompts where `generate` would refuse it, beside the wider one."""
-    tune(bundle, PROMPTS, name="narrow", sizes=SIZES[:1], negative_prompts=())
+    tune(bundle, PROMPTS, name="narrow", sizes=SIZES[:1], negative_prompts=(), pictures=32, quick=True)
     changes: list[dict[str, Any]] = [
         {},
         {"width": 96},
