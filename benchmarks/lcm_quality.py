@@ -1,6 +1,5 @@
 """The demo model's prompt accuracy and variety with its LCM-LoRA, beside the teacher and beside few Euler steps."""
 
-import json
 import tempfile
 from itertools import combinations
 from pathlib import Path
@@ -12,11 +11,11 @@ from PIL import Image
 
 import fewstep
 from demo.shapes import BACKGROUND, accuracy, shuffled_prompts
-from fewstep.tensor_files import open_tensors
 from fewstep_export.export import export
 
 DEMO = Path(__file__).parents[1] / "demo"
 VARIETY_PROMPTS, VARIETY_SEEDS = 6, 8
+LCM: dict[str, Any] = {"sampler": "lcm", "schedule": "even", "num_inference_steps": 4, "guidance_scale": 1}
 
 
 def unseen_prompts() -> list[str]:
@@ -42,22 +41,19 @@ def score(pipeline: fewstep.Pipeline, pictures: int, **settings: Any) -> tuple[f
     return accuracy(made, prompts), float(np.mean([variety(group) for group in groups]))
 
 
-def recommended(lora: Path) -> dict[str, Any]:
-    """The sampling settings that `fewstep distill` left in a LoRA."""
-    settings = json.loads(open_tensors(lora).metadata["fewstep"])
-    return {name: value for name, value in settings.items() if name != "recipe"}
-
-
 @click.command()
 @click.option("--model", default=DEMO / "checkpoint")
 @click.option("--lora", type=click.Path(path_type=Path), default=DEMO / "lcm-lora.safetensors")
 @click.option("--pictures", default=400, show_default=True)
 @click.option("--max-sequence-length", default=16, show_default=True)
 @click.option("--steps", multiple=True, type=int, default=(1, 2, 4, 8), show_default=True)
+@click.option("--shift", default=3.0, show_default=True)
 @click.option("--teacher/--no-teacher", default=True, help="Also run the 28 guided steps, which take longest.")
-def main(model: str, lora: Path, pictures: int, max_sequence_length: int, steps: list[int], teacher: bool) -> None:
+def main(
+    model: str, lora: Path, pictures: int, max_sequence_length: int, steps: list[int], shift: float, teacher: bool
+) -> None:
     """Print a row for each way of sampling."""
-    lcm, defaults = recommended(lora), {"max_sequence_length": max_sequence_length}
+    lcm, defaults = LCM | {"shift": shift}, {"max_sequence_length": max_sequence_length}
     euler = lcm | {"sampler": "euler"}
     plain: dict[str, dict[str, Any]] = {"Euler, 28 guided steps": {}} if teacher else {}
     plain |= {f"Euler, {count} steps": euler | {"num_inference_steps": count} for count in steps}
