@@ -124,7 +124,7 @@ def test_judged_pictures_share_no_prompt_negative_or_seed_with_fitted_ones(tuned
 )
 def test_with_every_evaluation_a_fit_finds_the_sampler_again(models, monkeypatch, model, sampler, steps):
     monkeypatch.setattr(recording, "SAMPLED_VALUES", 200)  # fewer than a latent has
-    options = SETTINGS | {"sampler": sampler, "num_inference_steps": steps, "width": 32, "height": 32}
+    options = SETTINGS | {"sampler": sampler, "num_inference_steps": steps, "width": 64, "height": 64}
     with fewstep.load(models.bundle(model), device="cpu") as pipeline:
         fitted, judged = (pipeline.prepare(PROMPTS[:2], seed=seed, **options) for seed in (0, 2))
         reference = plan_for(pipeline.bundle, fitted[0])
