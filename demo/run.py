@@ -20,7 +20,7 @@ BUNDLES = {
     "euler": ("28 Euler steps", []),
     "lcm": ("4 LCM steps", [f"--{name}={value}" for name, value in LCM.items()]),
 }
-TILE, CAPTION = 192, 24
+TILE, CAPTION, GAP = 192, 24, 4
 
 
 def fewstep_command(*arguments: object) -> None:
@@ -40,12 +40,12 @@ def main() -> None:
         if has_tensorrt:
             fewstep_command("build", bundle, *([] if on_gpu else ["--gpu", "sm89"]))
         with fewstep.load(bundle, device="cuda" if on_gpu else "cpu") as pipeline:
-            results = [pipeline.generate(prompt, seed=1) for prompt in PROMPTS]
+            results = [pipeline.generate(prompt, seed=0) for prompt in PROMPTS]
             caption += f", {results[-1].timings['total'] * 1000:.0f} ms"
             print(f"{caption} on {pipeline.networks.backend.name} ({pipeline.networks.backend.device})")
         ImageDraw.Draw(sheet).text((column * TILE + 6, 4), caption, "black", font_size=14)
         for row, result in enumerate(results):
-            tile = result.images[0].resize((TILE, TILE), Image.Resampling.BICUBIC)
+            tile = result.images[0].resize((TILE - GAP, TILE - GAP), Image.Resampling.BICUBIC)
             sheet.paste(tile, (column * TILE, CAPTION + row * TILE))
     sheet.save(OUT / "demo.png")
     print(f"\nWrote {OUT / 'demo.png'}")

@@ -12,12 +12,13 @@ from tests.models import ROOT
 PAGES = [ROOT / "README.md", ROOT / "demo" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+def blocks(page, *languages):
+    found = re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+    return [text for language, text in found if language in languages]
 
 
 def commands(page):
-    lines = "".join(blocks(page, "(?:sh)?")).replace("\\\n", " ").splitlines()
+    lines = "".join(blocks(page, "sh", "")).replace("\\\n", " ").splitlines()
     return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("fewstep ")]
 
 

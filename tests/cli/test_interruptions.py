@@ -17,9 +17,9 @@ COMMANDS = {
 } | ({"build": ["--gpu", "sm89"]} if importlib.util.find_spec("tensorrt_rtx") else {})
 
 
-def start(name, bundle, **options):
+def start(name, bundle):
     command = [sys.executable, "-m", "fewstep_cli", name, bundle, *COMMANDS[name]]
-    return subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, **options)
+    return subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
 
 
 def whole(path):
@@ -31,13 +31,10 @@ def whole(path):
     return bundle.manifest
 
 
-def fill_the_disk():
-    resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))
-
-
 def test_a_bundle_survives_kills_and_a_full_disk_and_then_takes_all_commands_at_once(bundle_copy):
     for name in COMMANDS:
-        with start(name, bundle_copy, preexec_fn=fill_the_disk) as process:
+        with start(name, bundle_copy) as process:
+            resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (2000, 2000))  # as a full disk would
             errors = process.communicate()[1]
         assert process.returncode == 1
         assert errors.splitlines()[-1].startswith("Error: ")
