@@ -94,7 +94,10 @@ def _time(track: Track, pipeline: Any, network: Any, workload: Workload, contest
     def generate(prompt: str) -> Any:
         if hasattr(network, "_diffusers_hook"):
             network._diffusers_hook.reset_stateful_hooks()
-        return pipeline(prompt, latents=latents.to(pipeline.device, network.dtype), **settings).images[0]
+        # A generator draws in the network's precision, and only fp32 gives fewstep's noise.
+        noise = {"latents": latents.to(pipeline.device, network.dtype)} if on_gpu else {"generator": generator}
+        generator.manual_seed(0)
+        return pipeline(prompt, **noise, **settings).images[0]
 
     def run(prompt: str) -> dict[str, float]:
         generate(prompt)
