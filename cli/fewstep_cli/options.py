@@ -63,6 +63,10 @@ sampling_options = combined(
 )
 
 
+def sizes_option(description: str) -> Callable[[F], F]:
+    return click.option("--size", "sizes", type=size, multiple=True, metavar="WxH", help=description)
+
+
 def sampling_settings(size: tuple[int, int] | None, **options: Any) -> dict[str, Any]:
     return options | (dict(zip(("width", "height"), size, strict=True)) if size else {})
 

@@ -11,14 +11,7 @@ from fewstep_cli.output import format_bytes, print_json, print_table
 @click.command("build")
 @options.bundle_argument
 @options.precision_option
-@click.option(
-    "--size",
-    "sizes",
-    type=options.size,
-    multiple=True,
-    metavar="WxH",
-    help="A picture size; repeat it for more.  [default: the bundle's]",
-)
+@options.sizes_option("A picture size; repeat it for more.  [default: the bundle's]")
 @click.option("--batch", type=int, metavar="N", help="The most pictures made at once.  [default: 1]")
 @click.option("--gpu", metavar="smNN", help="The kind of GPU; TensorRT-RTX can build without it.  [default: the first]")
 @click.option("--replace", is_flag=True, help="Drop the sizes, batch and TensorRT versions of earlier builds.")

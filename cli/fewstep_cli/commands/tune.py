@@ -20,14 +20,7 @@ from fewstep_cli.output import print_json, print_table
 @click.option("--speedup", type=float, help="How many times fewer evaluations to make.  [default: 2]")
 @click.option("--min-psnr", type=float, metavar="DB", help="Make the fewest evaluations that keep this mean PSNR.")
 @click.option("--name", "--plan", default="fast", show_default=True, help="The plan to make, or to fit again.")
-@click.option(
-    "--size",
-    "sizes",
-    type=options.size,
-    multiple=True,
-    metavar="WxH",
-    help="A size to cover; repeatable.  [default: the bundle's, a wide one and a tall one]",
-)
+@options.sizes_option("A size to cover; repeatable.  [default: the bundle's, a wide one and a tall one]")
 @click.option(
     "--negative",
     "negatives",
