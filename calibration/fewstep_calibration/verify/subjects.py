@@ -31,7 +31,7 @@ def find_subjects(
 ) -> tuple[list[Subject], dict[str, str]]:
     """Return the subjects, and why each of the others is left out."""
     manifest, subjects, skipped = bundle.manifest, [], {}
-    gpu = None if device == "cpu" else gpus.find_gpus()[int(device.removeprefix("cuda:"))]
+    gpu = None if device == "cpu" else gpus.find_gpus()[gpus.device_index(device)]
     sizes: dict[str, list[Size]] = {}  # of the engines that run here, by each precision that does
     for name in [precision] if precision else bundle.precisions:
         variant, graphs = manifest.variants.get(name), bundle.graphs(name)

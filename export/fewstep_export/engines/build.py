@@ -112,7 +112,7 @@ def with_engines(
 
     The engines that they lack go into `folder`, from `Bundle.new_folder`. The manifest on disk is left alone.
     """
-    index = int(resolve_device(device, bundle.manifest.precision).removeprefix("cuda:"))
+    index = gpus.device_index(resolve_device(device, bundle.manifest.precision))
     toolchain = choose_toolchain(f"sm{gpus.find_gpus()[index].capability}", {bundle.manifest.precision}, index)
     engines = engines_by_target(bundle.manifest.engines, graphs).get(toolchain.target, {})
     for name, graph in graphs.items():

@@ -28,6 +28,11 @@ def find_gpus() -> tuple[Gpu, ...]:
     return tuple(_describe(driver, index) for index in range(count.value))
 
 
+def device_index(device: str) -> int:
+    """Return the N of "cuda:N", which is that GPU's place in `find_gpus()`."""
+    return int(device.removeprefix("cuda:"))
+
+
 def _describe(driver: ctypes.CDLL, index: int) -> Gpu:
     device, major, minor, memory = ctypes.c_int(), ctypes.c_int(), ctypes.c_int(), ctypes.c_size_t()
     name = ctypes.create_string_buffer(256)

@@ -8,12 +8,13 @@ from numpy.typing import NDArray
 
 from fewstep.backends.base import Backend, Program
 from fewstep.backends.cuda.device import Device, DeviceArray
+from fewstep.backends.gpus import device_index
 
 
 class CudaBackend(Backend):
     def __init__(self, device: str) -> None:
         self.device = device
-        self.index = int(device.removeprefix("cuda:"))
+        self.index = device_index(device)
         self.cuda = Device(self.index)
         self.programs: set[Any] = set()  # each removes itself as it closes
         # Also for a back end that is dropped, or still open at exit: native objects must go in a certain order.

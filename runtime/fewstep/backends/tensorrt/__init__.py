@@ -9,7 +9,7 @@ from fewstep.manifest.engines import LIBRARIES, covered, engines_by_target
 
 
 def open_backend(bundle: Bundle, precision: str, device: str) -> Backend:
-    gpu, graphs = gpus.find_gpus()[int(device.removeprefix("cuda:"))], bundle.graphs(precision)
+    gpu, graphs = gpus.find_gpus()[gpus.device_index(device)], bundle.graphs(precision)
     built = engines_by_target(bundle.manifest.engines, graphs)
     build = f'`fewstep build "{bundle.root}" --precision {precision}`'
     if bundle.manifest.packed:
