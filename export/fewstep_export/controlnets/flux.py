@@ -38,7 +38,7 @@ def flux_controlnet(source: ControlNetSource, base: FluxConfig, scale: int, dtyp
     modulations = Modulations(flux.block_layout(config), config.width)
     network = flux.Transformer("controlnet", config, modulations, source.weights, dtype)
     root, blocks, residuals = network.root, network.blocks, list[Value]()
-    hint = root.graph.input("hint", network.shape, dtype if embeds else FLOAT32)
+    hint = network.graph.input("hint", network.shape, dtype if embeds else FLOAT32)
     x = network.embed(root["x_embedder"], network.latents) + network.embed(root["controlnet_x_embedder"], hint)
 
     def tap(site: int, x: Value) -> Value:
@@ -49,7 +49,7 @@ def flux_controlnet(source: ControlNetSource, base: FluxConfig, scale: int, dtyp
 
     network.run(x, tap)
     output_residuals(residuals, config.width // PATCH**2, network.latents)
-    graphs = [flux.conditioning(config, modulations, source.weights, dtype), root.graph]
+    graphs = [flux.conditioning(config, modulations, source.weights, dtype), network.graph]
     if embeds:
         shape = _EMBEDDER_WIDTHS, channels, scale, flux.SIDES
         graphs.append(control_embedder(source, _EMBEDDER, *shape, dtype, lambda image: image * 2.0 - 1.0))

@@ -71,7 +71,7 @@ def mmdit_controlnet(
     modulations, words = Modulations(layout, config.width), text if joint else None
 
     network = mmdit.Transformer("controlnet", config, words, modulations, source.weights, dtype)
-    root, graph = network.root, network.root.graph
+    root, graph = network.root, network.graph
     hint = graph.input("hint", network.shape, FLOAT32)
     if zero_pooled and vae.shift_factor:
         hint += vae.shift_factor * vae.scaling_factor

@@ -17,13 +17,14 @@ from fewstep_export.networks.joint import BLOCK, FINAL, TIME_FEATURES, Blocks
 from fewstep_export.networks.references import TakenReferences, pass_references
 from fewstep_export.networks.residuals import Residuals
 from fewstep_export.networks.rotary import Rotary, require_axes
+from fewstep_export.networks.transformer import TransformerGraph
 from fewstep_export.weights import Weights
 
 PATCH = 2
 SIDES = (PATCH, 384)
 TOKENS = (1, MAX_SEQUENCE_LENGTH)
 ROPE_BASE = 10_000
-# The trained residual streams pass 65,504. Held at this fraction, they have room up to 2 million.
+# The trained residual streams pass 65,504. Held at this fraction, they may reach 2 million.
 FP16_GAIN = 2.0**-5
 
 
@@ -91,7 +92,7 @@ def conditioning(config: FluxConfig, modulations: Modulations, weights: Weights,
     return graph
 
 
-class Transformer:
+class Transformer(TransformerGraph):
     """A per-step graph's inputs and blocks, which the denoiser and its ControlNets have in common."""
 
     def __init__(
@@ -103,14 +104,11 @@ class Transformer:
         dtype: np.dtype[Any],
         references: References | None = None,
     ) -> None:
-        graph = GraphBuilder(name, dtype, rows=ROWS, latent_height=SIDES, latent_width=SIDES, context_tokens=TOKENS)
-        self.config, self.root, self.channels = config, Module(graph, weights), config.in_channels // PATCH**2
-        self.shape: list[int | str] = ["rows", self.channels, "latent_height", "latent_width"]
-        self.latents = graph.input("latents", self.shape, FLOAT32)
-        self.context = graph.take("conditioning", "context", ["rows", "context_tokens", config.width])
-        self.parts = modulations.split(graph.take("conditioning", "modulation", ["rows", modulations.size]))
+        channels = config.in_channels // PATCH**2
+        super().__init__(name, modulations, weights, dtype, channels, SIDES, context_tokens=TOKENS)
+        self.config, self.context = config, self.take_context()
         self.down, self.across = self.latents.dims(2) / PATCH, self.latents.dims(3) / PATCH
-        rotary = Rotary(graph, config.axes_dims_rope, ROPE_BASE, SIDES[1] // PATCH)
+        rotary = Rotary(self.graph, config.axes_dims_rope, ROPE_BASE, SIDES[1] // PATCH)
         self.references = references and TakenReferences(rotary, references, config.in_channels)
         turns = rotary.grid(self.down, self.across)
         turns = self.references.after_turns(turns) if self.references else turns
@@ -150,7 +148,7 @@ class Transformer:
 
 
 def _denoiser(network: Transformer, controlled: bool) -> GraphBuilder:
-    config, root, graph = network.config, network.root, network.root.graph
+    config, root, graph = network.config, network.root, network.graph
     sites = config.num_layers + config.num_single_layers
     residuals = Residuals(graph, sites, config.width // PATCH**2) if controlled else None
 
@@ -165,5 +163,4 @@ def _denoiser(network: Transformer, controlled: bool) -> GraphBuilder:
     x = network.run(network.embed(root["x_embedder"], network.latents), steer)
     x = root["proj_out"].linear(network.blocks.modulate(x, network.parts["norm_out"]), config.width, config.in_channels)
     cells = x.reshape(0, network.down, network.across, network.channels, PATCH, PATCH).transpose(0, 3, 1, 4, 2, 5)
-    graph.output("prediction", cells.reshape(network.latents.dims(0, 4)).cast(FLOAT32), network.shape)
-    return graph
+    return network.predict(cells)

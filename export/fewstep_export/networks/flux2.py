@@ -16,6 +16,7 @@ from fewstep_export.networks.flux import FP16_GAIN, TOKENS
 from fewstep_export.networks.joint import BLOCK, EPSILON, FINAL, Blocks, Parts
 from fewstep_export.networks.references import TakenReferences, pass_references
 from fewstep_export.networks.rotary import Rotary, require_axes
+from fewstep_export.networks.transformer import TransformerGraph
 from fewstep_export.weights import Weights
 
 SIDES = (1, 192)
@@ -81,14 +82,11 @@ def _conditioning(
 def _denoiser(
     config: Flux2Config, references: References, modulations: Modulations, weights: Weights, dtype: np.dtype[Any]
 ) -> GraphBuilder:
-    graph = GraphBuilder("denoiser", dtype, rows=ROWS, latent_height=SIDES, latent_width=SIDES, context_tokens=TOKENS)
-    root, width, channels = Module(graph, weights), config.width, config.in_channels
-    shape: list[int | str] = ["rows", channels, "latent_height", "latent_width"]
-    latents = graph.input("latents", shape, FLOAT32)
-    context = graph.take("conditioning", "context", ["rows", "context_tokens", width])
-    parts = modulations.split(graph.take("conditioning", "modulation", ["rows", modulations.size]))
+    width, channels = config.width, config.in_channels
+    network = TransformerGraph("denoiser", modulations, weights, dtype, channels, SIDES, context_tokens=TOKENS)
+    root, latents, parts, context = network.root, network.latents, network.parts, network.take_context()
 
-    rotary = Rotary(graph, config.axes_dims_rope, config.rope_theta, SIDES[1])
+    rotary = Rotary(network.graph, config.axes_dims_rope, config.rope_theta, SIDES[1])
     taken = TakenReferences(rotary, references, channels, REFERENCE_SPACING)
     own = latents.cast(dtype).reshape(0, channels, -1).transpose(0, 2, 1)
     turns = taken.after_turns(rotary.grid(latents.dims(2), latents.dims(3)))
@@ -105,9 +103,7 @@ def _denoiser(
     for index in range(config.num_single_layers):
         x = blocks.parallel(root["single_transformer_blocks"][index], x, parts[_SINGLE])
     x = blocks.modulate(x.slice(1, 0, own.dims(1)), parts["norm_out"])
-    x = root["proj_out"].linear(x, width, channels, bias=False)
-    graph.output("prediction", x.transpose(0, 2, 1).reshape(latents.dims(0, 4)).cast(FLOAT32), shape)
-    return graph
+    return network.predict(root["proj_out"].linear(x, width, channels, bias=False).transpose(0, 2, 1))
 
 
 @dataclass(frozen=True)

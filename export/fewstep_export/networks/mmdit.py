@@ -15,6 +15,7 @@ from fewstep_export.networks import BATCH, EMA_OPTIONS, EVALUATIONS, ROWS
 from fewstep_export.networks.clip import ClipConfig, chunked_lengths
 from fewstep_export.networks.joint import BLOCK, DUAL_BLOCK, FINAL, TIME_FEATURES, Blocks
 from fewstep_export.networks.residuals import Residuals
+from fewstep_export.networks.transformer import TransformerGraph
 from fewstep_export.weights import Weights
 
 
@@ -119,15 +120,15 @@ def _context(root: Module, config: MMDiTConfig, text: Text, states: Sequence[Val
         blanks = graph.ask("blank_tokens", ["tokens"], INT32) + count.cast(INT32)
         graph.output("key_index", concat([own, blanks], 0), ["context_tokens"])
     context = root["context_embedder"].linear(tokens, joint, config.width)
-    graph.output("context", context, _context_shape(config, text))
+    graph.output("context", context, ["rows", _context_length(text), config.width])
     return context
 
 
-def _context_shape(config: MMDiTConfig, text: Text) -> list[int | str]:
-    return ["rows", "context_tokens" if text.has_t5 else "distinct_tokens", config.width]
+def _context_length(text: Text) -> str:
+    return "context_tokens" if text.has_t5 else "distinct_tokens"
 
 
-class Transformer:
+class Transformer(TransformerGraph):
     """A per-step graph's inputs and blocks, which the denoiser and its ControlNets have in common."""
 
     def __init__(
@@ -139,13 +140,10 @@ class Transformer:
         weights: Weights,
         dtype: np.dtype[Any],
     ) -> None:
-        sides = config.latent_sides
-        graph = GraphBuilder(name, dtype, rows=ROWS, latent_height=sides, latent_width=sides, **_context_ranges(text))
-        self.config, self.root = config, Module(graph, weights)
-        self.shape: list[int | str] = ["rows", config.in_channels, "latent_height", "latent_width"]
-        self.latents = graph.input("latents", self.shape, FLOAT32)
-        self._context = graph.take("conditioning", "context", _context_shape(config, text)) if text else None
-        self.parts = modulations.split(graph.take("conditioning", "modulation", ["rows", modulations.size]))
+        lengths = _context_ranges(text)
+        super().__init__(name, modulations, weights, dtype, config.in_channels, config.latent_sides, **lengths)
+        self.config, graph = config, self.graph
+        self._context = self.take_context(_context_length(text)) if text else None
         repeats_keys = text and not text.has_t5
         self._key_index = graph.take("conditioning", "key_index", ["context_tokens"], INT32) if repeats_keys else None
         self.blocks = Blocks(config.num_attention_heads, config.attention_head_dim, qk_norm=config.qk_norm is not None)
@@ -186,7 +184,7 @@ def _tokens(patches: Value, config: MMDiTConfig) -> Value:
 
 
 def _denoiser(network: Transformer, controlled: bool) -> GraphBuilder:
-    config, root, graph = network.config, network.root, network.root.graph
+    config, root, graph = network.config, network.root, network.graph
     width, patch, channels = config.width, config.patch_size, config.in_channels
     residuals = Residuals(graph, config.num_layers, width // patch**2) if controlled else None
     x = network.embed(root)
@@ -200,9 +198,7 @@ def _denoiser(network: Transformer, controlled: bool) -> GraphBuilder:
     cells = (
         root["proj_out"].linear(x, width, patch * patch * channels).reshape(0, *network.grid, patch, patch, channels)
     )
-    prediction = cells.transpose(0, 5, 1, 3, 2, 4).reshape(network.latents.dims(0, 4))
-    graph.output("prediction", prediction.cast(FLOAT32), network.shape)
-    return graph
+    return network.predict(cells.transpose(0, 5, 1, 3, 2, 4))
 
 
 def _positions(module: Module, config: MMDiTConfig, down: Value, across: Value) -> Value:

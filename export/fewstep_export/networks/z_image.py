@@ -19,13 +19,14 @@ from fewstep_export.networks import EMA_OPTIONS, EVALUATIONS, ROWS
 from fewstep_export.networks.joint import TIME_FEATURES, Parts
 from fewstep_export.networks.qwen3 import token_range
 from fewstep_export.networks.rotary import Rotary, require_axes
+from fewstep_export.networks.transformer import TransformerGraph
 from fewstep_export.weights import Weights
 
 PATCH = 2
 SIDES = (PATCH, 384)
 TOKENS = token_range(padded=False)
 # In the trained model, what attention and feed-forward layers write is reported to reach 900,000. A norm follows
-# each, so fp16 holds it at the first of these fractions, with room up to 8 million, and the stream at the second.
+# each, so fp16 holds it at the first of these fractions, which reaches 8 million, and the stream at the second.
 FP16_BRANCH_GAIN, FP16_STREAM_GAIN = 2.0**-7, 2.0**-4
 _TIME_WIDTH, _FINAL = 1024, "all_final_layer.2-1"
 _BLOCK = ("scale", "gate", "ff_scale", "ff_gate")
@@ -91,12 +92,9 @@ def _conditioning(
 
 
 def _denoiser(config: ZImageConfig, modulations: Modulations, weights: Weights, dtype: np.dtype[Any]) -> GraphBuilder:
-    graph = GraphBuilder("denoiser", dtype, rows=ROWS, latent_height=SIDES, latent_width=SIDES, context_tokens=TOKENS)
-    root, width, channels = Module(graph, weights), config.dim, config.in_channels
-    shape: list[int | str] = ["rows", channels, "latent_height", "latent_width"]
-    latents = graph.input("latents", shape, FLOAT32)
-    context = graph.take("conditioning", "context", ["rows", "context_tokens", width])
-    parts = modulations.split(graph.take("conditioning", "modulation", ["rows", modulations.size]))
+    width, channels = config.dim, config.in_channels
+    network = TransformerGraph("denoiser", modulations, weights, dtype, channels, SIDES, context_tokens=TOKENS)
+    root, latents, parts, context = network.root, network.latents, network.parts, network.take_context()
     down, across = latents.dims(2) / PATCH, latents.dims(3) / PATCH
     tokens, words, features = down * across, context.dims(1), channels * PATCH**2
 
@@ -105,7 +103,7 @@ def _denoiser(config: ZImageConfig, modulations: Modulations, weights: Weights, 
     patches = latents.cast(dtype).reshape(0, channels, down, PATCH, across, PATCH).transpose(0, 2, 4, 3, 5, 1)
     x = root["all_x_embedder.2-1"].linear(patches.reshape(0, -1, features), features, width)
     filler = root["x_pad_token"].parameter([1, width]).expand(latents.dims(0), TOKEN_BLOCK, width)
-    rotary = _rotary(graph, config)
+    rotary = _rotary(network.graph, config)
     sequence = rotary.along(0, MAX_SEQUENCE_LENGTH + 2)  # the caption counts from 1, and the image comes next
     grid = rotary.grid(down, across) * sequence.slice(words + 1, words + 2)
     turns = grid.then(rotary.origin(TOKEN_BLOCK)).slice(0, filled)
@@ -121,9 +119,8 @@ def _denoiser(config: ZImageConfig, modulations: Modulations, weights: Weights, 
 
     x = plain_layer_norm(x.slice(1, 0, tokens), width, 1e-6 * blocks.gain**2) * parts[_FINAL]["scale"]
     cells = root[_FINAL]["linear"].linear(x, width, features).reshape(0, down, across, PATCH, PATCH, channels)
-    toward_picture = cells.transpose(0, 5, 1, 3, 2, 4).reshape(latents.dims(0, 4)).cast(FLOAT32)
-    graph.output("prediction", toward_picture.op("Neg"), shape)  # samplers take the way toward noise
-    return graph
+    # It predicts the velocity toward the picture, and samplers take the one toward noise.
+    return network.predict(cells.op("Neg").transpose(0, 5, 1, 3, 2, 4))
 
 
 def _rotary(graph: GraphBuilder, config: ZImageConfig) -> Rotary:
