@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks.export_cost import FEWSTEP, watch
+from benchmarks.harness.timing import command_cost
 from fewstep.io.build_cache import LIMIT_VARIABLE
 
 
@@ -17,7 +17,7 @@ def main(bundle: Path, gpu: str, sizes: tuple[str, ...]) -> None:
     """Add engines to BUNDLE, which should have none yet."""
     os.environ[LIMIT_VARIABLE] = "0"
     options = [f"--size={size}" for size in sizes]
-    seconds, peak = watch([*FEWSTEP, "build", str(bundle), "--gpu", gpu, "--no-check", *options])
+    seconds, peak = command_cost("build", bundle, "--gpu", gpu, "--no-check", *options)
     click.echo(f"build {seconds:.1f} s, peak {peak / 1e9:.2f} GB")
 
 

@@ -4,8 +4,9 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
+
+from benchmarks.harness.timing import seconds
 
 CHECKPOINT = Path(__file__).resolve().parents[1] / "demo" / "checkpoint"
 PROMPT = "a red circle left of a blue square"
@@ -16,19 +17,18 @@ diffusers.StableDiffusion3Pipeline.from_pretrained(sys.argv[1])(sys.argv[2]).ima
 RUNS = 5
 
 
-def seconds(*arguments: object) -> float:
-    started = time.perf_counter()
-    subprocess.run([sys.executable, *map(str, arguments)], check=True, capture_output=True)
-    return time.perf_counter() - started
+def python(*arguments: object) -> float:
+    """Run the interpreter, and return its seconds."""
+    return seconds(lambda: subprocess.run([sys.executable, *map(str, arguments)], check=True, capture_output=True))
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        seconds("-m", "fewstep_cli", "export", CHECKPOINT, folder / "bundle")
+        python("-m", "fewstep_cli", "export", CHECKPOINT, folder / "bundle")
         ours = "-m", "fewstep_cli", "generate", folder / "bundle", PROMPT, "--device", "cpu", "-o", folder / "ours.png"
         theirs = "-c", DIFFUSERS, CHECKPOINT, PROMPT, folder / "theirs.png"
-        pairs = [(seconds(*ours), seconds(*theirs)) for _ in range(RUNS)]
+        pairs = [(python(*ours), python(*theirs)) for _ in range(RUNS)]
     fewstep, diffusers = map(statistics.median, zip(*pairs, strict=True))
     print(f"fewstep {fewstep:.2f} s, diffusers {diffusers:.2f} s: {diffusers / fewstep:.1f} times as fast")
 

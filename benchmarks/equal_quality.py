@@ -35,7 +35,7 @@ MODES = {
     "compiled fp8": ("fp32", ("fp8",)),
     "bf16": ("bf16", ("int8",)),
 }
-# Each is in order of work, and ends where more work no longer raises the PSNR.
+# Each list of shortcuts is in order of work, and ends where more work no longer raises the PSNR.
 LADDERS = [
     [Shortcut(steps) for steps in range(4, 17)],
     *([Shortcut(steps, interval) for steps in range(2, 16, 2)] for interval in (2, 3, 4)),
@@ -43,6 +43,7 @@ LADDERS = [
 
 
 def whole_steps(shortcut: Shortcut) -> int:
+    """Return how many steps run the network."""
     later = range(shortcut.steps + 1, MEASURED_STEPS, shortcut.interval) if shortcut.interval else ()
     return shortcut.steps + len(later)
 
@@ -90,7 +91,7 @@ def main(pictures: int, keep: Path | None) -> None:
     for mode, (own_precision, precisions) in MODES.items():
         peer = Diffusers(DEMO / "checkpoint", "cpu", own_precision)
         peer.set_mode(mode)
-        score = functools.cache(lambda way, peer=peer: compare(peer_pictures(peer, prompts, way), references).psnr)
+        score = functools.cache(lambda each, peer=peer: compare(peer_pictures(peer, prompts, each), references).psnr)
         for (precision, plan), psnr in ours.items():
             if precision in precisions:
                 best = cheapest(score, psnr - TOLERANCE_DB)

@@ -159,7 +159,8 @@ class Check:
             peers.result()
 
 
-def held_trials() -> list[object]:
+def kernel_trials() -> list[object]:
+    """Return the xla back end's cached timings of its candidate kernels."""
     from fewstep.backends.xla.choices import CACHE_FOLDER, Trial
 
     return [msgspec.json.decode(path.read_bytes(), type=Trial) for path in cache_path(CACHE_FOLDER).glob("*.json")]
@@ -195,7 +196,7 @@ def main(out: Path, seconds: int, without: tuple[str, ...], model: str | None, r
         else:
             check.run()
         hardware, peer = "CPU" if rehearse else find_gpus()[0].name, shortcuts.peer_name("compiled")
-        click.echo(write_report(race, hardware, check.workloads, peer, out, shortcuts.SOURCE, held_trials()))
+        click.echo(write_report(race, hardware, check.workloads, peer, out, shortcuts.SOURCE, kernel_trials()))
     sys.exit(any(outcome.error for outcome in race.outcomes.values()))
 
 

@@ -25,7 +25,7 @@ def unseen_prompts() -> list[str]:
 
 
 def variety(pictures: list[Image.Image]) -> float:
-    """Over pairs of pictures, the mean share of the pixels under shapes that are under one in only one of the two."""
+    """One minus the intersection over union of the shapes' pixels, as a mean over pairs of pictures."""
     masks = [np.abs(np.asarray(picture, int) - BACKGROUND).max(axis=-1) > 64 for picture in pictures]
     return float(np.mean([(a ^ b).sum() / max((a | b).sum(), 1) for a, b in combinations(masks, 2)]))
 
@@ -52,7 +52,7 @@ def score(pipeline: fewstep.Pipeline, pictures: int, **settings: Any) -> tuple[f
 def main(
     model: str, lora: Path, pictures: int, max_sequence_length: int, steps: list[int], shift: float, teacher: bool
 ) -> None:
-    """Print a row for each way of sampling."""
+    """Print a row for each sampler and number of steps."""
     lcm, defaults = LCM | {"shift": shift}, {"max_sequence_length": max_sequence_length}
     euler = lcm | {"sampler": "euler"}
     plain: dict[str, dict[str, Any]] = {"Euler, 28 guided steps": {}} if teacher else {}

@@ -18,7 +18,7 @@ def resident_megabytes() -> int:
 @click.command()
 @click.argument("bundle", type=click.Path(exists=True, path_type=Path))
 @click.option("--backend", default="auto")
-@click.option("--pictures", default=1000, show_default=True)
+@click.option("--pictures", type=click.IntRange(10), default=1000, show_default=True)
 def main(bundle: Path, backend: str, pictures: int) -> None:
     after_close = []
     for _ in range(20):

@@ -6,7 +6,6 @@ It runs the README's commands, and scores their pictures against diffusers' own 
 import functools
 import statistics
 import tempfile
-import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
@@ -19,6 +18,7 @@ import torch
 from PIL import Image, ImageDraw
 
 import fewstep
+from benchmarks.harness.timing import seconds
 from fewstep.bundle import Bundle
 from fewstep_calibration.quality import compare
 from fewstep_cli.main import main as fewstep_command
@@ -40,21 +40,23 @@ RECIPES = {
 SHOWN, ZOOM, LABEL_HEIGHT = 10, 2, 18
 
 
-class Way(NamedTuple):
+class Method(NamedTuple):
+    """A precision, a plan and sampling options: one row of a table."""
+
     precision: str | None = None
     plan: str | None = None
     options: dict[str, Any] = {}  # noqa: RUF012
 
 
-FASTEST = Way("int8", "quarter-int8")
-WAYS = {
-    "DDIM, 28 steps": Way(),
-    "Plan, 14 evaluations": Way(plan="half"),
-    "Plan, 7 evaluations": Way(plan="quarter"),
-    "DPM++ 2M, 7 steps": Way(options={"sampler": "dpmpp_2m", "num_inference_steps": 7}),
-    "DDIM, 7 steps": Way(options={"num_inference_steps": 7}),
-    "int8": Way("int8"),
-    "int8, with the plan of 7": Way("int8", "quarter"),
+FASTEST = Method("int8", "quarter-int8")
+METHODS = {
+    "DDIM, 28 steps": Method(),
+    "Plan, 14 evaluations": Method(plan="half"),
+    "Plan, 7 evaluations": Method(plan="quarter"),
+    "DPM++ 2M, 7 steps": Method(options={"sampler": "dpmpp_2m", "num_inference_steps": 7}),
+    "DDIM, 7 steps": Method(options={"num_inference_steps": 7}),
+    "int8": Method("int8"),
+    "int8, with the plan of 7": Method("int8", "quarter"),
     "int8, with a plan of 7 fitted on it": FASTEST,
 }
 PICTURED = ("Plan, 7 evaluations", "int8, with a plan of 7 fitted on it", "DDIM, 7 steps")
@@ -68,51 +70,53 @@ class Bench:
         command, *options = line.split()
         fewstep_command([command, str(self.bundle), *options], standalone_mode=False)
 
-    def load(self, way: Way) -> fewstep.Pipeline:
+    def load(self, method: Method) -> fewstep.Pipeline:
         manifest = Bundle(self.bundle).manifest
-        for name in filter(None, (way.precision, way.plan)):
+        for name in filter(None, (method.precision, method.plan)):
             if name not in manifest.variants | manifest.plans:
                 self.run(RECIPES[name])
-        return fewstep.load(self.bundle, backend="onnxruntime", device="cpu", precision=way.precision, plan=way.plan)
+        return fewstep.load(
+            self.bundle, backend="onnxruntime", device="cpu", precision=method.precision, plan=method.plan
+        )
 
-    def scores(self, ways: dict[str, Way], *, clip: bool = False) -> dict[str, list[Image.Image]]:
-        """Print a table, and return each way's pictures."""
+    def scores(self, methods: dict[str, Method], *, clip: bool = False) -> dict[str, list[Image.Image]]:
+        """Print a table, and return each method's pictures."""
         references, rows = diffusers_run(self._count, torch.float32, clip=clip)(), []
         made = {f"diffusers, {STEPS} DDIM steps": references}
-        for name, way in ways.items():
-            with self.load(way) as pipeline:
-                made[name] = pipeline.generate(seed=0, num_images_per_prompt=self._count, **way.options).images
+        for name, method in methods.items():
+            with self.load(method) as pipeline:
+                made[name] = pipeline.generate(seed=0, num_images_per_prompt=self._count, **method.options).images
             quality = compare(map(np.asarray, made[name]), map(np.asarray, references))
             rows.append([name, f"{quality.psnr:.1f}", f"{quality.worst_psnr:.1f}", f"{quality.different:.0%}"])
         print_table(["", "PSNR", "Worst", "Different"], rows)
         return made
 
     def quality(self) -> None:
-        made = self.scores(WAYS)
+        made = self.scores(METHODS)
         sheet({name: made[name] for name in [next(iter(made)), *PICTURED]}).save(
             self.bundle.with_name("photographs.png")
         )
 
     def plans(self) -> None:
-        self.scores({name: Way(plan=name) for name in ("half", "quarter-quick")})
+        self.scores({name: Method(plan=name) for name in ("half", "quarter-quick")})
 
     def clipping(self) -> None:
-        plain = {f"DDIM, {n} steps": Way(options={"num_inference_steps": n, "clip_sample": True}) for n in (14, 7)}
-        self.scores({name: Way(plan=name) for name in ("half-clipped", "quarter-clipped")} | plain, clip=True)
+        plain = {f"DDIM, {n} steps": Method(options={"num_inference_steps": n, "clip_sample": True}) for n in (14, 7)}
+        self.scores({name: Method(plan=name) for name in ("half-clipped", "quarter-clipped")} | plain, clip=True)
 
     def fp8(self) -> None:
-        self.scores({"fp8": Way("fp8"), "fp8, with the plan of 14": Way("fp8", "half")})
+        self.scores({"fp8": Method("fp8"), "fp8, with the plan of 14": Method("fp8", "half")})
 
     def engines(self) -> None:
         for precision in ("int8", "fp8"):
-            self.load(Way(precision)).close()
+            self.load(Method(precision)).close()
             self.run(f"build --precision {precision} --gpu sm89")
 
     def speed(self) -> None:
         """Time the contestants in turn, so that all meet the same load. The first round warms them up."""
         with ExitStack() as stack:
-            ways = {"fewstep": Way(), "fewstep, int8": Way("int8"), "fewstep, int8 and 7 evaluations": FASTEST}
-            pipelines = {name: stack.enter_context(self.load(way)) for name, way in ways.items()}
+            methods = {"fewstep": Method(), "fewstep, int8": Method("int8"), "fewstep, int8 and 7 evaluations": FASTEST}
+            pipelines = {name: stack.enter_context(self.load(method)) for name, method in methods.items()}
             for batch in (1, 8):
                 runs: dict[str, Callable[[], object]] = {
                     "diffusers, fp32": diffusers_run(batch, torch.float32),
@@ -120,7 +124,7 @@ class Bench:
                 }
                 for name, pipeline in pipelines.items():
                     runs[name] = functools.partial(pipeline.generate, seed=0, num_images_per_prompt=batch)
-                rounds = [[_seconds(run) / batch for run in runs.values()] for _ in range(4)][1:]
+                rounds = [[seconds(run) / batch for run in runs.values()] for _ in range(4)][1:]
                 times = list(map(statistics.median, zip(*rounds, strict=True)))
                 rows = [
                     [name, f"{each:.2f}", f"{times[0] / each:.1f}x"] for name, each in zip(runs, times, strict=True)
@@ -156,12 +160,6 @@ def sheet(rows: dict[str, list[Image.Image]]) -> Image.Image:
         for column, image in enumerate(images[:SHOWN]):
             page.paste(image.resize((side, side), Image.Resampling.NEAREST), (column * side, top + LABEL_HEIGHT))
     return page
-
-
-def _seconds(run: Callable[[], object]) -> float:
-    started = time.perf_counter()
-    run()
-    return time.perf_counter() - started
 
 
 PARTS = ("quality", "clipping", "fp8", "engines", "speed")

@@ -33,7 +33,7 @@ TURN, CLIENTS = 25, 4
 
 
 def random_request(number: int, prompts: list[str]) -> Json:
-    """One in ten has steps that were not tuned, one in seven such guidance, and one in five is an edit."""
+    """One in ten has untuned steps, one in seven has guidance outside the range, and one in five is an edit."""
     draw = random.Random(number)
     request: Json = {
         "prompt": draw.choice(prompts),

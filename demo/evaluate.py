@@ -1,4 +1,4 @@
-"""Measure the demo model's prompt accuracy, or its ControlNet's aim, on seeds that training never used."""
+"""Measure the demo model's prompt accuracy, or how its ControlNet places shapes, on seeds that training never used."""
 
 import argparse
 import tempfile

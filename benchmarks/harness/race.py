@@ -60,14 +60,14 @@ class _Request(enum.Enum):
 
 
 class Track:
-    """A stage's line to the race."""
+    """What a stage uses to time contestants and to send their rows to the race."""
 
     def __init__(self, connection: Connection, rules: Rules) -> None:
         self._connection, self._rules = connection, rules
 
     @contextmanager
     def alone(self) -> Iterator[None]:
-        """Have the machine to this stage."""
+        """Pause every other stage for the length of the block."""
         self._connection.send(_Request.PAUSE)
         self._connection.recv()
         try:

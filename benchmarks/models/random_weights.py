@@ -105,7 +105,7 @@ def write_network(
 
 
 def _write_zeros(path: Path, tensors: dict[str, torch.Tensor]) -> None:
-    """Write a safetensors file of bf16 zeros as a header and a hole, which takes no room on disk."""
+    """Write a safetensors file of bf16 zeros as a header and a hole, which takes no disk space."""
     header, end = {}, 0
     for name, tensor in tensors.items():
         start, end = end, end + 2 * tensor.numel()

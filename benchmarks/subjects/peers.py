@@ -115,9 +115,8 @@ class Diffusers:
             noise = {"generator": generator.manual_seed(0)} if self.dtype == torch.float32 else {"latents": latents}
             control = workload.control(prompt, "image" if self._part == "unet" else "control_image")
             with self.taking(shortcut, workload.steps) as steps:
-                return pipeline(prompt=prompt, **settings | noise | control | {"num_inference_steps": steps}).images[
-                    0
-                ], {}
+                made = pipeline(prompt=prompt, **settings | noise | control | {"num_inference_steps": steps})
+            return made.images[0], {}
 
         return generate
 

@@ -16,11 +16,12 @@ from fewstep.server.logs import log, log_to_stderr
 
 
 @click.command()
-@click.argument("words", nargs=2)
+@click.argument("command", type=click.Choice(["serve"]), expose_value=False)
+@click.argument("checkpoint")
 @click.option("--port", type=int, required=True)
 @click.option("--max-sequence-length", type=int, required=True)
-def main(words: tuple[str, str], port: int, max_sequence_length: int) -> None:
-    pipeline = diffusers.DiffusionPipeline.from_pretrained(words[1], dtype=torch.float32)
+def main(checkpoint: str, port: int, max_sequence_length: int) -> None:
+    pipeline = diffusers.DiffusionPipeline.from_pretrained(checkpoint, dtype=torch.float32)
     pipeline.set_progress_bar_config(disable=True)
     app, lock = FastAPI(), threading.Lock()  # a pipeline keeps a request's state on itself
 

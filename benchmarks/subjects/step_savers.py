@@ -66,7 +66,7 @@ class Peer:
         return Run(pixels, sum(work) / len(prompts))
 
     def candidates(self, share: float) -> Iterator[tuple[str, list[dict[str, Any]]]]:
-        """Yield each method with keywords of `run` to try, for a share of the full work. The dearest come first."""
+        """Yield each method with keywords of `run` to try, for a share of the full work. The costliest come first."""
         steps, shift = int(self._steps * share), self._scheduler.config.shift
         yield "Euler", [{"steps": steps}]
         heun = diffusers.FlowMatchHeunDiscreteScheduler(shift=shift)
