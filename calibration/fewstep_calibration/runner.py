@@ -8,7 +8,7 @@ from itertools import cycle, islice
 import numpy as np
 from numpy.typing import NDArray
 
-from fewstep import BackendError, Pipeline, RequestError, Settings
+from fewstep import BackendError, Pipeline, RequestError, Result, Settings, Step
 from fewstep.backends import gpus, open_backend
 from fewstep.bundle import Bundle
 from fewstep.errors import invalid
@@ -21,7 +21,7 @@ from fewstep.stages.executor import Executor
 from fewstep_calibration.prompts import Split, read_prompts, split_prompts
 from fewstep_calibration.steering import steering_pictures
 
-# Progress is shown, and statistics are saved, after this many pictures at most.
+# Statistics are saved after this many pictures at most.
 MAX_BATCH = 8
 
 Pictures = list[NDArray[np.uint8]]
@@ -37,7 +37,7 @@ class Runner:
 
     @contextmanager
     def pipeline(self, replacements: Mapping[str, Graph], pictures: Sequence[Settings]) -> Iterator[Pipeline]:
-        """Open a pipeline for these pictures. On TensorRT this builds engines, which last as long as it does."""
+        """Open a pipeline for these pictures. On TensorRT this builds engines, which are deleted when it closes."""
         bundle, precision = self.bundle, self.bundle.manifest.precision
         graphs = bundle.manifest.graphs | dict(replacements)
         with ExitStack() as stack:
@@ -56,12 +56,19 @@ class Runner:
         return max(1, min(len(pictures), MAX_BATCH, BATCH_PIXELS // (2 * pictures[0].width * pictures[0].height)))
 
     def render(self, pipeline: Pipeline, pictures: Sequence[Settings], description: str) -> Pictures:
-        made, size = [], self.batch_size(pictures)
-        with progress_bar(description, len(pictures), show=self.progress, unit="picture") as bar:
+        return [np.asarray(image) for batch in self.batches(pipeline, pictures, description) for image in batch.images]
+
+    def batches(self, pipeline: Pipeline, pictures: Sequence[Settings], description: str) -> Iterator[Result]:
+        """Make the pictures a batch at a time. The bar counts steps, so a long run shows its length at once."""
+        size = self.batch_size(pictures)
+        with progress_bar(description, None, show=self.progress) as bar:
+
+            def advance(step: Step) -> None:
+                bar.total = step.total * len(pictures)
+                bar.update(len(step.pictures))
+
             for first in range(0, len(pictures), size):
-                made += [np.asarray(image) for image in pipeline.render(pictures[first : first + size]).images]
-                bar.update(len(made) - first)
-        return made
+                yield pipeline.render(pictures[first : first + size], callback_on_step_end=advance)
 
     def _backend_name(self) -> str:
         if self.backend != "auto":

@@ -1,4 +1,4 @@
-"""The control and IP-Adapter pictures that `calibrate`, `tune` and `verify` are given as samples of their users'."""
+"""Sample pictures for ControlNets and the IP-Adapter, as `calibrate`, `tune` and `verify` take them."""
 
 from collections.abc import Mapping
 from typing import Any, cast
@@ -22,7 +22,7 @@ def split_steering(settings: Options) -> tuple[Options, Options]:
 
 
 def steering_pictures(manifest: Manifest, settings: Options, turn: int, *, held_out: bool) -> dict[str, Any]:
-    """Return the pictures whose turn it is, as keywords. Where there are several, the last few are held out.
+    """Return the samples for picture number `turn`, as keywords. Of several, the last quarter are held out.
 
     A map is cropped to the size in `settings`, or else to the bundle's.
     """

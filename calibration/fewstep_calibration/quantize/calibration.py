@@ -1,6 +1,7 @@
 """From a bundle and a budget to a stored variant."""
 
 import os
+import warnings
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
@@ -11,7 +12,7 @@ import msgspec
 from fewstep import Settings, checks
 from fewstep.backends import resolve_device
 from fewstep.bundle import Bundle, describe_file
-from fewstep.errors import BundleError, RequestError
+from fewstep.errors import BundleError, IgnoredSettingWarning, RequestError
 from fewstep.manifest import Graph, Manifest
 from fewstep.manifest.adapters import control_graph
 from fewstep.manifest.variants import Score, Variant
@@ -57,9 +58,9 @@ def calibrate(
     """Add an int8 or fp8 variant to a bundle, or replace the one that it has.
 
     Statistics come from `pictures` pictures with `settings`, and half of those decide what meets `min_psnr`. The
-    reported quality is of as many others. With `min_psnr=None` nothing is judged, and every layer that can be is
-    quantized. The ControlNets that `settings` gives pictures are quantized with the denoiser. `for_gpu` makes
-    on the CPU the variant that a GPU would make.
+    reported quality is measured on as many held-out pictures. With `min_psnr=None` nothing is judged, and every
+    eligible layer is quantized. A ControlNet is quantized too if `settings` has a map for it. `for_gpu` makes, on the
+    CPU, the variant that a GPU would make.
     """
     _check(precision, min_psnr, pictures, activations, attention)
     opened = Bundle(bundle)
@@ -81,10 +82,16 @@ def calibrate(
             "This bundle has no attention with an fp8 kernel: that takes an fp16 or bf16 export, and heads whose size "
             "is a multiple of 16 up to 128. Leave that option out."
         )
-    t5 = [] if keep_t5 else [encoder.name for encoder in opened.manifest.encoders if encoder.length is None]
-    exported = sum(
-        opened.manifest.graphs[name].size for name in [*(one.name for each in networks for one in each), *t5]
-    )
+    # Only T5 and Qwen3 have no fixed length. CLIP is too small to be worth quantizing.
+    large_encoders = [encoder.name for encoder in opened.manifest.encoders if encoder.length is None]
+    if keep_t5 and not large_encoders:
+        warnings.warn(
+            IgnoredSettingWarning("keep_t5 has no effect: this bundle has no T5 or Qwen3.", param="keep_t5"),
+            stacklevel=2,
+        )
+    large_encoders = [] if keep_t5 else large_encoders
+    rewritten = [*(network.name for pair in networks for network in pair), *large_encoders]
+    exported = sum(opened.manifest.graphs[name].size for name in rewritten)
     opened.require_space(exported // (4 if opened.manifest.precision == "fp32" else 2))
 
     statistics = gather_statistics(runner, networks, fitting, watch=min_psnr is not None)
@@ -92,7 +99,7 @@ def calibrate(
         networks, statistics, precision, activations, attention, on_cpu=runner.device == "cpu" and not for_gpu
     )
     with ExitStack() as stack:
-        encoders = {name: _with_8_bit_weights(runner, name, stack) for name in t5}
+        encoders = {name: _with_8_bit_weights(runner, name, stack) for name in large_encoders}
         candidates = Candidates(runner, networks, encoders, _shares(networks, statistics), stack)
         if min_psnr is None:
             chosen = candidates.write(recipe, precision)

@@ -1,4 +1,4 @@
-"""Writing candidates for a variant, and keeping the one with the fewest layers in 16 bits that meets the budget."""
+"""Writing candidates for a variant, and choosing the one with the most layers in 8 bits that meets the budget."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -13,7 +13,7 @@ from fewstep_calibration.quality import Quality, compare
 from fewstep_calibration.quantize.graphs import Recipe, switchable_graphs, variant_graphs
 from fewstep_calibration.quantize.network import PerStep
 from fewstep_calibration.quantize.rewriter import Rewriter
-from fewstep_calibration.quantize.search import Switches, fewest_kept, measure_sensitivity
+from fewstep_calibration.quantize.search import Switches, fewest_excluded, measure_sensitivity
 from fewstep_calibration.runner import Pictures, Runner
 from fewstep_export.saving import save_graph, weight_bytes
 
@@ -26,7 +26,7 @@ class Candidate:
     recipe: Recipe
     graphs: dict[str, Graph]
     folder: Path
-    hold: ExitStack  # closing it deletes the files, unless the manifest has recorded them
+    cleanup: ExitStack  # closing it deletes the files, unless the manifest has recorded them
     assured_psnr: float | None = None  # on the pictures that candidates are chosen by
     quality: Quality | None = None  # on the held-out ones
 
@@ -44,12 +44,12 @@ class Candidates:
         return sum(self.shares[site.name] for site in recipe.schemes)
 
     def write(self, recipe: Recipe, label: str) -> Candidate:
-        hold = self.stack.enter_context(ExitStack())
-        folder = hold.enter_context(self.runner.bundle.new_folder(label))
+        cleanup = self.stack.enter_context(ExitStack())
+        folder = cleanup.enter_context(self.runner.bundle.new_folder(label))
         graphs = save_graphs(
             self.runner, [graph for each in self.networks for graph in variant_graphs(*each, recipe)], folder
         )
-        return Candidate(recipe, graphs | dict(self.encoders), folder, hold)
+        return Candidate(recipe, graphs | dict(self.encoders), folder, cleanup)
 
     def best(
         self, recipe: Recipe, label: str, pictures: Sequence[Settings], held_out: Sequence[Settings], min_psnr: float
@@ -73,10 +73,10 @@ class Candidates:
         if psnr >= min_psnr:
             return best
         ranked, count = self._search(recipe, pictures, references, min_psnr)
-        # The real kernels round a little differently from the switchable graph, so the files have the last word.
+        # The real kernels round a little differently from the switchable graph, so each choice is tried for real.
         while count:
             new_psnr, new = judged(recipe.without(ranked[:count]))
-            (best if new_psnr > psnr else new).hold.close()
+            (best if new_psnr > psnr else new).cleanup.close()
             psnr, best = (new_psnr, new) if new_psnr > psnr else (psnr, best)
             count = 0 if psnr >= min_psnr or count == len(ranked) else min(len(ranked), count + 1 + count // 4)
         return best
@@ -84,7 +84,7 @@ class Candidates:
     def _search(
         self, recipe: Recipe, pictures: Sequence[Settings], references: Pictures, min_psnr: float
     ) -> tuple[list[str], int]:
-        """Return the units that may be kept, the most sensitive first, and how many of them the budget needs."""
+        """Return the units that may be excluded, the most sensitive first, and how many the budget needs."""
         runner = self.runner
         with runner.bundle.new_folder("search") as folder:
             graphs = save_graphs(
@@ -102,11 +102,12 @@ class Candidates:
                 )
                 ranked = self._ranked(recipe)
 
-                def psnr_keeping(count: int) -> float:
-                    switches.keep(ranked[:count])
-                    return compare(runner.render(pipeline, pictures, f"Trying {count} kept"), references).assured_psnr
+                def psnr_excluding(count: int) -> float:
+                    switches.exclude(ranked[:count])
+                    made = runner.render(pipeline, pictures, f"Trying {count} layers as exported")
+                    return compare(made, references).assured_psnr
 
-                return ranked, fewest_kept(len(ranked), psnr_keeping, min_psnr)
+                return ranked, fewest_excluded(len(ranked), psnr_excluding, min_psnr)
 
     def _ranked(self, recipe: Recipe) -> list[str]:
         layers = {site.name: len(site.layers) for site in recipe.schemes}

@@ -18,7 +18,7 @@ class _Edit(NamedTuple):
     shifts: bool
 
 
-class Folder:
+class Folding:
     """Collects changes to the weights of the denoiser, and of the conditioning graph that feeds it."""
 
     def __init__(self, conditioning: Network) -> None:

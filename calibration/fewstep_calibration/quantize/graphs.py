@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from fewstep_calibration.quantize.attention import fp8_attention
-from fewstep_calibration.quantize.folding import Folder
+from fewstep_calibration.quantize.folding import Folding
 from fewstep_calibration.quantize.formats import INT8, Format
 from fewstep_calibration.quantize.network import Layer, Network, Site, operands
 from fewstep_calibration.quantize.products import RoundedLayer, product, transformed, weight_only
@@ -18,7 +18,7 @@ from fewstep_export.graph import FLOAT32, Value
 
 @dataclass(frozen=True)
 class Recipe:
-    """What runs in 8 bits. Its units, sites and attentions, are what the search switches on and off."""
+    """What runs in 8 bits. A unit is a site or an attention: the search switches each on and off."""
 
     format: Format
     schemes: Mapping[Site, Scheme]
@@ -31,9 +31,9 @@ class Recipe:
     def units(self) -> list[str]:
         return [*(site.name for site in self.schemes), *self.attentions]
 
-    def without(self, kept: Collection[str]) -> "Recipe":
-        schemes = {site: scheme for site, scheme in self.schemes.items() if site.name not in kept}
-        attentions = {name: node for name, node in self.attentions.items() if name not in kept}
+    def without(self, units: Collection[str]) -> "Recipe":
+        schemes = {site: scheme for site, scheme in self.schemes.items() if site.name not in units}
+        attentions = {name: node for name, node in self.attentions.items() if name not in units}
         return replace(self, schemes=schemes, attentions=attentions)
 
     def within(self, network: Network) -> "Recipe":
@@ -42,11 +42,11 @@ class Recipe:
 
 
 def variant_graphs(network: Network, conditioning: Network, recipe: Recipe) -> list[Rewriter]:
-    folder, recipe = Folder(conditioning), recipe.within(network)
-    folded = {site for site, scheme in recipe.schemes.items() if folder.fold(site, scheme)}
-    graph = Rewriter(network, folder.rescalings)
+    folding, recipe = Folding(conditioning), recipe.within(network)
+    folded = {site for site, scheme in recipe.schemes.items() if folding.fold(site, scheme)}
+    graph = Rewriter(network, folding.rescalings)
     graph.rewrite(_replacements(graph, recipe, folded, lambda _, __, quantized: quantized))
-    return [graph, with_8_bit_weights(conditioning, modulation_layers(conditioning), folder.rescalings)]
+    return [graph, with_8_bit_weights(conditioning, modulation_layers(conditioning), folding.rescalings)]
 
 
 def switchable_graphs(network: Network, conditioning: Network, recipe: Recipe) -> list[Rewriter]:

@@ -86,7 +86,7 @@ class Network:
             self.graph = ir.load(path).graph
         except DecodeError as error:
             raise BundleError(f"{path} is not an ONNX graph ({error}). Export the bundle again.") from error
-        # A ControlNet's layers have the names of the denoiser's, so they take its own before them.
+        # A ControlNet's layers have the names of the denoiser's, so its own name goes before them.
         for node in self.graph if bundle.manifest.wiring[name].role == "controlnet" else ():
             node.name = f"{name}/{node.name}"
         self._weights = bundle.path(self.record.weights) if self.record.weights else None

@@ -48,7 +48,7 @@ def output_name(layer: Layer) -> str:
 
 
 class Probe:
-    """Observes the channels of `tabled`, and the largest magnitude of each of `watched`."""
+    """Observes a table of statistics by channel for each of `tabled`, and the peak of each of `watched`."""
 
     def __init__(self, network: Network, tabled: Sequence[Activation], watched: Sequence[tuple[str, ir.Value]]) -> None:
         self._graph = graph = Rewriter(network, share_weights=True)
@@ -95,7 +95,7 @@ class Probe:
 
 
 def at_risk(network: Network, dtype: np.dtype[Any]) -> list[tuple[str, ir.Value]]:
-    """Return, with the layer that each follows, the values of `dtype` that grow: layers' outputs and norms' inputs."""
+    """Return the values of `dtype` that may overflow, layers' outputs and norms' inputs, each under its last layer."""
     layers, latest, found = {layer.node: layer.name for layer in network.layers}, "the input", {}
     for node in network.graph:
         if node in layers:

@@ -22,8 +22,8 @@ _AXES = (1, 0, -1, -2)
 class RoundedLayer:
     """A layer's 8-bit weight and its bias. Without a scheme, only the weight is rounded.
 
-    With `output`, they map that range to -1 to 1, so that one scale suits every channel of the result.
-    Make all of these before the graph's other nodes: ONNX Runtime then expands each weight only when it is needed.
+    With `output`, the weight and bias map that range to -1 to 1, so that one scale suits every channel of the result.
+    Create each before the graph's other nodes: ONNX Runtime then expands a weight only when it is needed.
     """
 
     def __init__(
@@ -43,7 +43,7 @@ class RoundedLayer:
         values = graph.weight(f"{name}/values", layer.shape, self._take_values, format_.dtype)
         scales = graph.weight(f"{name}/scales", outputs, self._read_scales, self.scale_dtype)
         # ONNX Runtime wants the zeros spelled out, and fails on some CPUs if layers share them.
-        zeros = [graph.held(f"{name}/zeros", np.zeros(outputs), format_.dtype)] if format_ == INT8 else []
+        zeros = [graph.weight_from(f"{name}/zeros", np.zeros(outputs), format_.dtype)] if format_ == INT8 else []
         self.weight = values.op("DequantizeLinear", scales, *zeros, axis=0, dtype=self.scale_dtype)
         self.bias = None
         if layer.bias or output or (scheme and layer.linear):
@@ -87,9 +87,9 @@ def transformed(graph: Rewriter, site: Site, scheme: Scheme) -> Value:
     """Centre and smooth a site's input with nodes of its own. Other readers of that input see no change."""
     x, shape = graph.of(site.input), (-1,) if site.linear else (-1, 1, 1)
     if scheme.centre is not None:
-        x = x - graph.held(f"{site.name}/centre", scheme.centre, x.dtype)
+        x = x - graph.weight_from(f"{site.name}/centre", scheme.centre, x.dtype)
     if scheme.smoothing is not None:
-        x = x * graph.held(f"{site.name}/smoothing", (1 / scheme.smoothing).reshape(shape), x.dtype)
+        x = x * graph.weight_from(f"{site.name}/smoothing", (1 / scheme.smoothing).reshape(shape), x.dtype)
     return x
 
 
@@ -106,7 +106,7 @@ def product(graph: Rewriter, site: Site, rounded: RoundedLayer, x: Value, peak: 
         y, bias = graph.copy(layer.node, through_8_bits(x, rounded.format, peak, axis), rounded.weight, *bias), []
     if rounded.output:
         centre, radius = (
-            graph.held(f"{layer.name}/output_{name}", array.reshape(-1, 1, 1), y.dtype)
+            graph.weight_from(f"{layer.name}/output_{name}", array.reshape(-1, 1, 1), y.dtype)
             for name, array in rounded.output._asdict().items()
         )
         y = through_8_bits(y, rounded.format, 1.0) * radius + centre

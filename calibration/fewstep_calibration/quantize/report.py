@@ -55,7 +55,7 @@ def tables(report: Calibration) -> list[tuple[list[str], list[list[object]]]]:
 def findings(report: Calibration) -> Iterator[str]:
     if report.ranges:
         near = " and ".join(report.ranges.near_overflow)
-        verdict = f"which is too close for the {near}: export in bf16" if near else "which leaves room to spare"
+        verdict = f"which is too close for the {near}: export in bf16" if near else "which leaves a safe margin"
         yield f"fp16 ends at 65,504, {verdict}."
     whose = "denoiser's and ControlNets'" if any(report.controlnets.values()) else "denoiser's"
     yield f"{report.share:.1%} of the work in the {whose} layers is in {report.precision}."

@@ -79,8 +79,8 @@ class Rewriter(GraphBuilder):
     def path_in(self, folder: Path) -> Path:
         return folder / f"{re.sub(r'[^A-Za-z0-9_]', '_', self.name)}.onnx"  # the name comes from a manifest
 
-    def held(self, name: str, array: NDArray[Any], dtype: np.dtype[Any]) -> Value:
-        """Add a weight that is in memory."""
+    def weight_from(self, name: str, array: NDArray[Any], dtype: np.dtype[Any]) -> Value:
+        """Add a weight whose values are already in memory."""
         return self.weight(name, array.shape, lambda: array, dtype)
 
 

@@ -14,7 +14,6 @@ from fewstep import Settings, __version__
 from fewstep.backends.base import Backend, Tensor
 from fewstep.bundle import Bundle, describe_file
 from fewstep.errors import BundleError, NonFiniteError
-from fewstep.io.progress import progress_bar
 from fewstep.manifest import variants
 from fewstep.stages.executor import RunGraph, Tensors
 from fewstep_calibration.quantize.attention import attention_nodes
@@ -34,7 +33,7 @@ from fewstep_calibration.quantize.probes import (
 from fewstep_calibration.runner import Runner
 from fewstep_export.graph import DTYPES
 
-# Whole tokens kept of each activation, on which schemes are compared.
+# How many tokens of each activation are sampled, to compare schemes on.
 SAMPLE = 64
 
 
@@ -94,14 +93,10 @@ def gather_statistics(
         with (
             runner.pipeline(graphs, pictures) as pipeline,
             pipeline.executor.hooked(partial(_observe, pipeline.executor.backend, probes, statistics)),
-            progress_bar("Gathering statistics", len(pictures), show=runner.progress, unit="picture") as bar,
         ):
-            bar.update(statistics.pictures)
-            while batch := pictures[statistics.pictures :][: runner.batch_size(pictures)]:
-                pipeline.render(batch)
-                statistics.pictures += len(batch)
+            for batch in runner.batches(pipeline, pictures[statistics.pictures :], "Gathering statistics"):
+                statistics.pictures += len(batch.images)
                 _save(bundle, key, statistics)
-                bar.update(len(batch))
     return statistics
 
 

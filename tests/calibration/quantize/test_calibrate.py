@@ -21,7 +21,7 @@ from fewstep_calibration.prompts import read_prompts, split_prompts
 from fewstep_calibration.quantize import calibrate
 from fewstep_calibration.quantize.network import Network, PerStep
 from fewstep_calibration.quantize.probes import HIGH, LOW, MEAN, TOKENS
-from fewstep_calibration.quantize.search import fewest_kept
+from fewstep_calibration.quantize.search import fewest_excluded
 from fewstep_calibration.quantize.statistics import gather_statistics
 from fewstep_calibration.runner import Runner, pictures_of
 from fewstep_cli.main import main
@@ -48,7 +48,7 @@ def digests(bundle, precision="int8"):
 def rendered(monkeypatch):
     """The settings of every picture that is rendered."""
     seen, render = [], Pipeline.render
-    monkeypatch.setattr(Pipeline, "render", lambda self, pictures: seen.extend(pictures) or render(self, pictures))
+    monkeypatch.setattr(Pipeline, "render", lambda self, batch, **k: seen.extend(batch) or render(self, batch, **k))
     return seen
 
 
@@ -102,8 +102,8 @@ def test_an_interrupted_run_goes_on_and_gives_the_same_files(models, tmp_path, m
     quickly(whole, pictures=3, min_psnr=None)
     render = Pipeline.render
 
-    def interrupt_the_third(self, pictures):
-        result = render(self, pictures)
+    def interrupt_the_third(self, pictures, **options):
+        result = render(self, pictures, **options)
         if len(rendered) == 3 + 3:
             raise KeyboardInterrupt
         return result
@@ -154,7 +154,7 @@ def test_the_held_out_pictures_decide_nothing(bundle_copy, monkeypatch):
 @given(st.lists(st.floats(0, 50), min_size=1, max_size=200).map(sorted), st.floats(0, 50))
 def test_the_search_finds_the_fewest(scores, budget):
     expected = next((at for at, score in enumerate(scores, 1) if score >= budget), len(scores))
-    assert fewest_kept(len(scores), lambda count: scores[count - 1], budget) == expected
+    assert fewest_excluded(len(scores), lambda count: scores[count - 1], budget) == expected
 
 
 def test_a_missed_budget_is_marked_and_never_replaces_a_variant_that_passed(bundle_copy):

@@ -15,7 +15,7 @@ from fewstep.metrics import psnr
 from fewstep_calibration.quantize import calibrate, products
 from fewstep_calibration.quantize.attention import attention_nodes
 from fewstep_calibration.quantize.candidates import save_graphs
-from fewstep_calibration.quantize.folding import Folder
+from fewstep_calibration.quantize.folding import Folding
 from fewstep_calibration.quantize.formats import INT8
 from fewstep_calibration.quantize.graphs import Recipe, modulation_layers, switchable_graphs, with_8_bit_weights
 from fewstep_calibration.quantize.network import Network
@@ -65,10 +65,10 @@ def test_smoothing_and_centring_change_nothing_but_the_rounding(models, tmp_path
 @pytest.mark.parametrize(("model", "folded"), [("sd35-medium", ".ff.net.0.proj"), ("sd15", ".attn1.to_q")])
 def test_transforms_fold_into_modulations_and_norms(models, model, folded):
     bundle = Bundle(models.bundle(f"tiny:{model}"))
-    folder, outcomes = Folder(Network(bundle, "conditioning")), {}
+    folding, outcomes = Folding(Network(bundle, "conditioning")), {}
     for site in Network(bundle, "denoiser").sites:
         ones = np.ones(site.channels, np.float32)
-        outcomes[site.name] = folder.fold(site, Scheme(ones, site.linear, 2 * ones, None))
+        outcomes[site.name] = folding.fold(site, Scheme(ones, site.linear, 2 * ones, None))
     assert {done for name, done in outcomes.items() if name.endswith(folded)} == {True}
     assert {done for name, done in outcomes.items() if name.endswith(".ff.net.2")} == {False}
 
