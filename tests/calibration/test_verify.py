@@ -7,7 +7,7 @@ import msgspec
 import pytest
 from click.testing import CliRunner
 
-from fewstep import RequestError
+from fewstep import IgnoredSettingWarning, RequestError
 from fewstep.bundle import Bundle
 from fewstep.errors import CheckpointError
 from fewstep.manifest.variants import Score
@@ -101,7 +101,11 @@ def test_a_damaged_variant_fails_and_the_other_is_still_judged(variants, tmp_pat
 def test_a_plan_is_compared_with_the_sampler_that_it_imitates(bundle_copy):
     settings = {"num_inference_steps": 6, "max_sequence_length": 8}
     fitted = tune(bundle_copy, settings=settings, sizes=[(32, 32)], pictures=8, quick=True, device="cpu")
-    (check,) = quickly(bundle_copy, settings={}, pictures=4).checks
+    with pytest.warns(IgnoredSettingWarning) as warned:
+        (check,) = quickly(
+            bundle_copy, settings=settings | {"sampler": "heun", "guidance_scale": 20}, pictures=4
+        ).checks
+    assert [each.message.param for each in warned] == ["sampler", "guidance_scale"]
     assert (check.subject, check.size) == ("fp32, plan fast", (32, 32))
     assert check.quality.psnr == pytest.approx(fitted.quality.psnr, abs=4)
 

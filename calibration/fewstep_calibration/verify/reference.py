@@ -20,7 +20,7 @@ from fewstep_calibration.verify.tracing import Trace, error_of
 from fewstep_export.checkpoint import Checkpoint
 
 _ENCODERS = ("text_encoder", "text_encoder_2", "text_encoder_3")
-# Those that do not act through the scheduler.
+# The settings that are keywords of a diffusers pipeline. The others act through its scheduler.
 _PIPELINE_OPTIONS = (
     "prompt",
     "class_labels",

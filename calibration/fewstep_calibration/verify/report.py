@@ -155,7 +155,7 @@ def _layer_charts(layers: Mapping[str, Sequence[LayerReport]]) -> Iterator[Eleme
     for precision, reports in layers.items():
         searched = any(one.sensitivity for one in reports)
         values = {
-            one.names[0] + ("" if one.scheme else " (kept)"): 100 * value
+            one.names[0] + ("" if one.scheme else " (as exported)"): 100 * value
             for one in reports
             if (value := one.sensitivity if searched else one.error) is not None
         }

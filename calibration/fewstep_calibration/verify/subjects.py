@@ -41,7 +41,7 @@ def find_subjects(
     """Return the subjects, and why each of the others is left out."""
     manifest, subjects, skipped = bundle.manifest, [], {}
     gpu = None if device == "cpu" else gpus.find_gpus()[gpus.device_index(device)]
-    sizes: dict[str, list[SizeRange]] = {}  # of the engines that run here, by each precision that does
+    sizes: dict[str, list[SizeRange]] = {}  # by each precision that runs here, the sizes of its engines
     for name in [precision] if precision else bundle.precisions:
         variant, graphs = manifest.variants.get(name), bundle.graphs(name)
         if variant and not variant.passed and not precision:
@@ -83,7 +83,7 @@ def find_subjects(
 def _plan_subjects(
     bundle: Bundle, name: str, precision: str, asked: Options, built: list[SizeRange]
 ) -> Iterator[Subject]:
-    """Yield one for each number of steps and each shift, unless settings that the plan covers were asked for."""
+    """Yield one for each number of steps and each shift. Steps and guidance in `asked` count if they are covered."""
     manifest, fitted = bundle.manifest, bundle.manifest.plans[name]
     covers, defaults, seen = fitted.covers, fitted.defaults, set()
     (least, greatest), guidance = covers.guidance_scale, asked.get("guidance_scale")

@@ -17,6 +17,8 @@ Trace = dict[str, list[dict[str, NDArray[Any]]]]
 
 
 class Recording:
+    """A hook that keeps the outputs of every run of every graph."""
+
     def __init__(self, backend: Backend, once: Collection[str] = ()) -> None:
         """Of the networks in `once`, whose outputs are large, only the first run is kept."""
         self._backend, self._once = backend, once
@@ -30,7 +32,7 @@ class Recording:
 
 
 class Following:
-    """Compares every output with the trace's, and passes on the trace's."""
+    """A hook that compares each output with the trace's, and passes the trace's on, so that errors do not add up."""
 
     def __init__(self, backend: Backend, trace: Trace, own: Collection[str]) -> None:
         """The networks in `own` pass on their own outputs, which count as part of the next network's work."""

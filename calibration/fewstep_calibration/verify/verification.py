@@ -4,10 +4,11 @@ import dataclasses
 import gc
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import msgspec
 import numpy as np
@@ -17,6 +18,7 @@ from fewstep import BackendError, BundleError, FewstepError, Pipeline, RequestEr
 from fewstep.backends import open_backend, resolve_device
 from fewstep.backends.base import Backend
 from fewstep.bundle import Bundle
+from fewstep.errors import IgnoredSettingWarning
 from fewstep.io.files import user_path
 from fewstep.io.progress import progress_bar
 from fewstep.io.storage import replacing, require_writable
@@ -90,6 +92,8 @@ def verify(
             + "".join(f"Not verified: {name}, as {reason}. " for name, reason in skipped.items())
             + "Give `--reference MODEL`, or first run `fewstep calibrate`, `build` or `tune`."
         )
+    if reference is None and all(subject.plan for subject in subjects):
+        _warn_of_uncovered(settings, subjects)
 
     baselines: dict[bytes, _Baseline] = {}
 
@@ -125,6 +129,15 @@ def verify(
             text = report.page(opened.root.name, found, [shown for _, shown in results], layers)
             temporary.write_text(text, encoding="utf-8", errors="replace")
     return found
+
+
+def _warn_of_uncovered(settings: Options, subjects: Sequence[Subject]) -> None:
+    """A plan is verified only at settings that it covers."""
+    asked, *used = cast(list[dict[str, Any]], [split_steering(settings)[0], *(each.settings for each in subjects)])
+    for name, value in asked.items():
+        if value is not None and not any(np.array_equal(each.get(name, ()), value) for each in used):
+            message = f"{name} has no effect: only plans are verified, and they do not cover that value."
+            warnings.warn(IgnoredSettingWarning(message, param=name), stacklevel=3)
 
 
 def _writable(path: Path) -> Path:
@@ -187,7 +200,7 @@ def _against_baseline(runner: Runner, subject: Subject, baseline: _Baseline, flo
                 following = Following(backend, baseline.trace, own=smoothed)
                 errors = following.errors
                 with executor.hooked(following):
-                    Pipeline(bundle, executor, precision).render(settings[:1])  # whose prompt cache is then dropped
+                    Pipeline(bundle, executor, precision).render(settings[:1])  # with a prompt cache of its own
             planned = [dataclasses.replace(picture, plan=subject.plan) for picture in settings]
             made = runner.render(pipeline, planned, subject.name)
     except FewstepError as error:  # the other subjects still get their verdicts
