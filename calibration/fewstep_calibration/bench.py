@@ -1,5 +1,6 @@
 """`fewstep bench`: latency, throughput, memory and cold start."""
 
+import functools
 import itertools
 import multiprocessing
 import os
@@ -51,6 +52,11 @@ def prompt_for(run: int) -> str:
     return f"{run} red foxes in deep snow"
 
 
+def generate_with(pipeline: fewstep.Pipeline, settings: Mapping[str, Any], prompt: str) -> fewstep.Result:
+    """Make the pictures of one timed run. A model that reads no text is given no prompt."""
+    return pipeline.generate(prompt if pipeline.bundle.manifest.encoders else None, seed=0, **settings)
+
+
 def time_runs(run: Callable[[str], Mapping[str, float]], runs: int) -> Timing:
     """Time a function from a prompt to finished pictures on the host. It returns its seconds by stage."""
     seconds, stages = [], []
@@ -95,10 +101,7 @@ def _end_with_parent() -> None:
 
 def _measure(loading: Mapping[str, Any], settings: Mapping[str, Any], runs: int, started: float) -> Measurement:
     with fewstep.load(**loading) as pipeline:
-
-        def generate(prompt: str) -> fewstep.Result:
-            return pipeline.generate(prompt if pipeline.bundle.manifest.encoders else None, seed=0, **settings)
-
+        generate = functools.partial(generate_with, pipeline, settings)
         first = generate(prompt_for(0)).settings
         cold_start = time.time() - started
         timing = time_runs(lambda prompt: generate(prompt).timings, runs)

@@ -65,6 +65,8 @@ def _one_or_all(values: Sequence[object]) -> object:
 
 
 def _as_keywords(command: Callable[..., Any]) -> Callable[..., Any]:
+    """--control and --ip-image each parse to two keywords, the pictures and their scale. Pass those on apart."""
+
     @functools.wraps(command)
     def call(*, control_image: dict[str, Any], ip_adapter_image: dict[str, Any], **others: Any) -> Any:
         return command(**control_image, **ip_adapter_image, **others)
@@ -73,7 +75,7 @@ def _as_keywords(command: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def adapter_options() -> Callable[[F], F]:
-    """The command is given these as the keywords of `Pipeline.generate`."""
+    """The command receives these options as keywords of `Pipeline.generate`."""
     several = "Repeat it, or name a folder, for a picture for each prompt."
     shares: dict[str, Any] = {"multiple": True, "metavar": "[NAME=]SHARE", "callback": _shares}
     return combined(

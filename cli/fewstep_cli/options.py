@@ -1,11 +1,11 @@
 """Arguments and options that several commands share."""
 
 import re
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import MISSING
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import click
 
@@ -13,11 +13,13 @@ from fewstep.backends import BACKENDS
 from fewstep.errors import how_to_install
 from fewstep.manifest.engines import SizeRange
 from fewstep.manifest.model import Defaults
+from fewstep.request.adapters import STEERING_OPTIONS
 from fewstep.request.settings import OPTIONS
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 PRECISIONS = ("fp16", "bf16", "fp32", "int8", "fp8")
+_SAMPLING = [name for name in Defaults.__struct_fields__ if OPTIONS[name].flag]
 
 
 def size(value: str) -> tuple[int, int]:
@@ -33,11 +35,22 @@ def size_range(value: str) -> SizeRange:
     return SizeRange(size(ends[0]), size(ends[-1]))
 
 
-def number_range(value: str) -> tuple[float, float]:
+class NumberRange(NamedTuple):
+    first: float
+    last: float
+
+    def __repr__(self) -> str:
+        """The library's messages then show it as it was typed."""
+        return ":".join(f"{end:g}" for end in dict.fromkeys(self))
+
+
+def number_range(value: str) -> NumberRange:
     ends = numbers(float, ":", "7 or 3:9")(value)
     if len(ends) > 2:
         raise ValueError(f"{value!r} has more than two ends; write it as in 7 or 3:9.")
-    return ends[0], ends[-1]
+    if ends[0] > ends[-1]:
+        raise ValueError(f"{value!r} is backwards; give the least scale and then the greatest.")
+    return NumberRange(ends[0], ends[-1])
 
 
 def numbers(kind: Callable[[str], float], separator: str, example: str) -> Callable[[str], list[float]]:
@@ -119,13 +132,27 @@ def request_option(name: str, whose: str = "the bundle's") -> Callable[[F], F]:
     return click.option(str(option.flag), name, type=kind, metavar=metavar, help=text)
 
 
-def sampling_options(whose: str = "the bundle's", *, without: Container[str] = ()) -> Callable[[F], F]:
-    """The settings that a bundle has defaults for; `sampling_settings` turns them into keywords."""
-    size_option = click.option(
-        "--size", type=size, metavar="WxH", help=f"Width and height in pixels.  [default: {whose}]"
+def sampling_options(whose: str = "the bundle's") -> Callable[[F], F]:
+    """The settings that a bundle has defaults for; `take_settings` turns them into keywords."""
+    return combined(
+        click.option("--size", type=size, metavar="WxH", help=f"Width and height in pixels.  [default: {whose}]"),
+        *(request_option(name, whose) for name in _SAMPLING),
     )
-    names = [name for name in Defaults.__struct_fields__ if OPTIONS[name].flag and name not in without]
-    return combined(*[size_option] * ("size" not in without), *(request_option(name, whose) for name in names))
+
+
+def coverage_options(whose: str = "the bundle's") -> Callable[[F], F]:
+    """As `sampling_options`, for a plan, which covers ranges of size and guidance and several step counts."""
+    around = f"[default: a range around {whose}]"
+    return combined(
+        size_ranges_option(f"A size, or a range of sizes, to cover. Repeatable.  {around}"),
+        click.option(
+            "--guidance", type=number_range, metavar="X[:X]", help=f"A guidance scale, or a range, to cover.  {around}"
+        ),
+        click.option(
+            "--steps", type=int, multiple=True, metavar="N", help=f"Steps to cover. Repeatable.  [default: {whose}]"
+        ),
+        *(request_option(name, whose) for name in _SAMPLING if name not in ("num_inference_steps", "guidance_scale")),
+    )
 
 
 def request_options() -> Callable[[F], F]:
@@ -140,8 +167,12 @@ def size_ranges_option(description: str) -> Callable[[F], F]:
     return click.option("--size", "sizes", type=size_range, multiple=True, metavar="WxH[:WxH]", help=description)
 
 
-def sampling_settings(size: tuple[int, int] | None, **options: Any) -> dict[str, Any]:
-    return options | (dict(zip(("width", "height"), size, strict=True)) if size else {})
+def take_settings(given: dict[str, Any]) -> Any:
+    """Remove the sampling and adapter options from a command's values, and return them as keywords of `generate`."""
+    settings = {name: given.pop(name) for name in (*_SAMPLING, *STEERING_OPTIONS) if name in given}
+    if size := given.pop("size", None):
+        settings["width"], settings["height"] = size
+    return settings
 
 
 @contextmanager

@@ -69,7 +69,7 @@ _source_options = combined(
     ),
     config_option,
     lora_option("Merge a LoRA into the weights. Repeatable."),
-    click.option("--lora-rank", type=int, metavar="R", help="Leave room for LoRAs at run time, of this total rank."),
+    click.option("--lora-rank", type=int, metavar="R", help="Allow LoRAs at run time, up to this total rank."),
     click.option(
         "--controlnet",
         "controlnets",

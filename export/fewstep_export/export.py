@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +49,7 @@ def export(
     ip_adapter: Location | None = None,
     ip_encoder: Location | None = None,
     defaults: Mapping[str, Any] | None = None,
+    check: Callable[[Manifest], object] | None = None,
     progress: bool = False,
 ) -> Bundle:
     """Write a new bundle from a diffusers folder, a single file or a Hub id.
@@ -56,7 +57,7 @@ def export(
     `config` and `components` are as for `Checkpoint`. `loras` gives the strength of each LoRA to merge, and
     `lora_rank` leaves room for others at run time. `controlnets` gives each by the name that requests will use, and
     `ip_encoder` is an IP-Adapter's image encoder. `defaults` replaces the family's default settings, and
-    `prediction_type` the scheduler's.
+    `prediction_type` the scheduler's. `check` sees the manifest before any weight is copied, and may raise.
     """
     if precision not in DTYPES:
         raise RequestError(
@@ -139,6 +140,8 @@ def export(
         except BundleError as error:
             raise CheckpointError(f"{error} Correct the configs of {checkpoint.name}.") from error
         chosen = resolve_defaults(draft, overrides)
+        if check:
+            check(replace(draft, defaults=chosen))
         saved = _save_graphs(root, graphs, progress)
         write_manifest(root, replace(draft, defaults=chosen, graphs=saved, provenance=provenance))
     return Bundle(bundle)

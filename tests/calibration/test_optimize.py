@@ -183,17 +183,31 @@ def test_a_few_step_model_gets_no_plan_and_no_variant_that_is_slower(tmp_path, m
         (["--no-t5"], "differs in its t5"),
         (["--sampler=heun"], "differs in its sampler"),
         (["--precision=fp16"], "exported in fp32"),
-        (["--size=25"], "multiple of 8"),
         (["--guidance=1:4"], "--guidance is"),
         (["--gpu=rtx"], "compute capability"),
         (["--like=optimized"], "--prompts, which had 4"),
-        (["--control", f"a={ROOT / 'demo' / 'outline.png'}"], "no ControlNet"),
     ],
 )
 def test_a_mistake_changes_nothing(optimized, arguments, message):
     before = Bundle(optimized).manifest
     assert message in run("optimize", DEMO, optimized, "--device=cpu", *arguments).stderr
     assert Bundle(optimized).manifest == before
+
+
+@pytest.mark.parametrize(
+    ("model", "arguments", "message"),
+    [
+        ("demo", ["--size=25"], "multiple of 8"),
+        ("demo", ["--guidance=1:4"], "--guidance is 1:4;"),
+        ("demo", ["--steps=201"], "--steps is 201; optimize takes at most 200"),
+        ("demo", ["--control", f"a={ROOT / 'demo' / 'outline.png'}"], "no ControlNet"),
+        ("tiny:ddpm-cifar10", [], "--steps is 1000 by default;"),
+    ],
+)
+def test_a_mistake_is_refused_before_any_weight_is_copied(models, tmp_path, monkeypatch, model, arguments, message):
+    monkeypatch.setattr("fewstep_export.export.save_graph", None)
+    assert message in run("optimize", models.checkpoint(model), "b", "--device=cpu", *arguments).stderr
+    assert not list(tmp_path.iterdir())
 
 
 def test_like_fetches_what_was_on_the_hub_and_asks_for_the_rest(hub, tmp_path, monkeypatch):

@@ -1,4 +1,4 @@
-"""`calibrate`, `tune` and `verify` with control and IP-Adapter pictures."""
+"""`calibrate`, `tune`, `verify` and `bench` with control and IP-Adapter pictures."""
 
 import json
 import shutil
@@ -11,8 +11,11 @@ from demo.evaluate import CONTROLNET, placed_share
 from demo.outlines import outline
 from demo.shapes import shuffled_prompts
 from fewstep.errors import RequestError
+from fewstep.manifest.adapters import control_graph
 from fewstep.manifest.stored import read_manifest
 from fewstep.metrics import psnr
+from fewstep.stages.executor import Executor
+from fewstep_calibration import bench
 from fewstep_calibration.quantize import calibrate
 from fewstep_calibration.runner import pictures_of
 from fewstep_calibration.tune import tune
@@ -103,3 +106,13 @@ def test_maps_of_any_shape_are_cropped_and_some_are_held_out(models):
     assert {picture.size for picture in fitting + held_out} == {(96, 64)}
     fitted, judged = ({picture.control_image["a"] for picture in each} for each in (fitting, held_out))
     assert (len(fitted), len(judged), len(fitted | judged)) == (3, 1, 4)
+
+
+def test_bench_runs_the_controlnet_that_has_a_map(bundle, tmp_path, monkeypatch):
+    ran, run = set(), Executor.run
+    monkeypatch.setattr(Executor, "run", lambda self, name, *rest: ran.add(name) or run(self, name, *rest))
+    monkeypatch.setattr(bench, "measure", lambda *request: bench._measure(*request, 0))
+    MAPS[0].save(tmp_path / "map.png")
+    options = [f"--control=other={tmp_path}/map.png", "--steps=1", "--runs=1", "--backend=onnxruntime", "--device=cpu"]
+    assert CliRunner().invoke(main, ["bench", str(bundle), *options]).exit_code == 0
+    assert [control_graph(name, "controlnet") in ran for name in ("outline", "other")] == [False, True]

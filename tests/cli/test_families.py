@@ -21,3 +21,9 @@ def test_commands(models, tmp_path, model):
     reference = models.checkpoint(f"tiny:{model}")
     run("verify", "--reference", reference, "--pictures", 1, "-o", tmp_path / "report.html", *small)
     run("bench", "--backend", "onnxruntime", "--device", "cpu", "--precision", "int8", "--runs", 1, *small)
+
+
+def test_keeping_an_encoder_that_is_not_there_is_reported(models, tmp_path):
+    bundle = shutil.copytree(models.bundle("tiny:ddpm-cifar10"), tmp_path / "bundle")
+    options = ["--precision=int8", "--keep-t5", "--pictures=1", "--steps=1", "--min-psnr=0", "--device=cpu"]
+    assert "Note: --keep-t5 has no effect" in CliRunner().invoke(main, ["calibrate", str(bundle), *options]).stderr

@@ -48,8 +48,19 @@ def test_pictures_never_replace_other_files(run, models, tmp_path):
     assert Image.open("photo.png").size == (1, 1)
 
 
-def test_a_cut_prompt_is_reported(run, models):
-    assert "t5 had no room for 'ghij'" in run("generate", models.bundle("tiny"), "abcdefghij", *QUICK).stderr
+def test_a_truncated_prompt_is_reported(run, models):
+    assert "t5, which left out 'ghij'" in run("generate", models.bundle("tiny"), "abcdefghij", *QUICK).stderr
+
+
+@pytest.mark.parametrize(
+    ("model", "expected"),
+    [
+        ("tiny", "--size 64x64 --steps 28 --guidance 7 --sampler euler --max-sequence-length 256"),
+        ("tiny:ddpm-cifar10", "--size 16x16 --steps 1000 --sampler ddpm --clip-sample"),
+    ],
+)
+def test_inspect_gives_the_defaults_that_matter_as_options(run, models, model, expected):
+    assert f"Defaults: {expected}" in run("inspect", models.bundle(model)).stdout.splitlines()
 
 
 @pytest.mark.parametrize(

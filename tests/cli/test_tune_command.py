@@ -47,6 +47,7 @@ def test_the_summary_says_how_to_use_the_plan(bundle_copy):
         ("--size", "64x32:48x48", "Give the smaller size first"),
         *(("--size", value, "is not a size") for value in ("32:", "32:48:64", "32-64")),
         *(("--guidance", value, "as in 7 or 3:9") for value in ("3:", "3-9", "3:5:9")),
+        ("--guidance", "1:4.5", "--guidance is 1:4.5;"),
         ("--guidance", "9:3", "the least scale and then the greatest"),
     ],
 )

@@ -1,34 +1,38 @@
 """The bundle that `optimize` works on: a new export, or the one that an earlier run left."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from msgspec.structs import asdict
 
 from fewstep import BundleError
 from fewstep.bundle import Bundle, bundle_root
+from fewstep.manifest import Manifest
 from fewstep.manifest.stored import MANIFEST
 from fewstep.request.settings import resolve_defaults
 from fewstep_calibration.optimize.request import Location, Request
 from fewstep_export.export import export
 from fewstep_export.provenance import provenance_of
 
-# The defaults that a recipe's ranges move.
+# optimize moves these defaults into the recipe's ranges, so they may differ from the export's.
 _RANGED = ("width", "height", "num_inference_steps", "guidance_scale")
 
 
-def exported_bundle(request: Request, location: Location, *, progress: bool) -> Bundle:
+def exported_bundle(
+    request: Request, location: Location, check: Callable[[Manifest], object], *, progress: bool
+) -> Bundle:
+    """`check` is as for `export`."""
     root = bundle_root(location)
     if not (root / MANIFEST).exists():
         keywords: dict[str, Any] = {"precision": "fp16" if request.gpu else "fp32", **request.exporting}
-        return export(request.model, root, progress=progress, **keywords)
+        return export(request.model, root, check=check, progress=progress, **keywords)
     bundle = Bundle(root)
     bundle.require_graphs()
     bundle.require_writable()
     if difference := _difference(bundle, request.model, request.exporting):
         raise BundleError(
-            f"{root} already exists, and nothing is overwritten: {difference}. To go on with it, repeat the command "
-            "that began it. For other weights, name a new folder, with --like for this one's recipe."
+            f"{root} already exists, and nothing is overwritten: {difference}. To resume, repeat the command that "
+            "began it. Otherwise name a new folder, with --like to start from this one's recipe."
         )
     return bundle
 

@@ -10,8 +10,10 @@ from msgspec.structs import replace
 from fewstep import checks
 from fewstep.backends import gpus, resolve_device
 from fewstep.bundle import Bundle
+from fewstep.errors import RequestError
 from fewstep.manifest import Manifest
 from fewstep.manifest.engines import Size, SizeRange, parse_gpu
+from fewstep.manifest.model import Defaults
 from fewstep.manifest.plans import Coverage
 from fewstep.manifest.presets import Recipe
 from fewstep.metrics import MAX_PSNR
@@ -26,9 +28,12 @@ from fewstep_calibration.optimize.steps import Machine, Steps, plan_name
 from fewstep_calibration.prompts import split_prompts
 from fewstep_calibration.runner import pictures_of, prompts_for, require_only
 from fewstep_calibration.tune.coverage import coverage_of, defaults_within
+from fewstep_calibration.tune.tuning import MAX_EVALUATIONS
 
 # Stricter than calibration's own budget, since what is chosen here runs without being asked for.
 MIN_PSNR = 30.0
+# Past this no plan can be tuned, and calibration, which makes about a hundred pictures, takes hours.
+MAX_STEPS = MAX_EVALUATIONS
 
 
 def optimize(
@@ -55,12 +60,12 @@ def optimize(
 
     `sizes`, `guidance`, `steps`, `pictures` and `quick` are as for `tune`. `exporting` has keywords of `export`, and
     `steering` control or IP-Adapter pictures and their scales. `gpu` is by default this machine's, if it has one.
-    What is left out comes from the bundle `like`. A call that was stopped goes on when it is repeated.
+    What is left out comes from the bundle `like`. A call that was stopped resumes when it is repeated.
     """
     if min_psnr is not None:
         checks.number("min_psnr", min_psnr, 0, MAX_PSNR)
     checks.integer("pictures", pictures, 4, MAX_PICTURES)
-    require_only(STEERING_OPTIONS, steering or {}, "is no control or IP-Adapter setting")
+    require_only(STEERING_OPTIONS, steering or {}, "is not for a ControlNet or an IP-Adapter")
     if prompts is not None:
         split_prompts(prompts)  # too few are refused before the export
     device = resolve_device(device, "fp16")
@@ -80,7 +85,7 @@ def optimize(
     if like is not None:
         request = requests.like(request, Bundle(like), gpu_here)
     request = request._replace(gpu=request.gpu or gpu_here)
-    opened = exported_bundle(request, bundle, progress=progress)
+    opened = exported_bundle(request, bundle, lambda draft: _resolve(draft, request, pictures), progress=progress)
     recipe, covers = _begin(opened, request, pictures)
     machine = Machine(backend, device, low_memory, is_target=recipe.gpu == gpu_here)
     return Steps(opened, request, recipe, covers, machine, pictures, quick, progress).run()
@@ -92,11 +97,17 @@ def _given(keywords: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _begin(bundle: Bundle, request: Request, pictures: int) -> tuple[Recipe, Coverage]:
-    """Record the recipe, with defaults that it covers. The work of an earlier run stands if it had the same one."""
-    covers = coverage_of(bundle.manifest, {}, request.steps, request.guidance, request.sizes)
-    defaults = defaults_within(bundle.manifest, {}, covers)
-    manifest = replace(bundle.manifest, defaults=defaults)
+def _resolve(manifest: Manifest, request: Request, pictures: int) -> tuple[Recipe, Coverage, Defaults]:
+    """Check a request against the model. Return its recipe, what its plans will cover, and defaults within that."""
+    covers = coverage_of(manifest, {}, request.steps, request.guidance, request.sizes)
+    if (steps := max(covers.num_inference_steps)) > MAX_STEPS:
+        raise RequestError(
+            f"steps is {steps}{'' if request.steps else ' by default'}; optimize takes at most {MAX_STEPS}. "
+            "Give fewer, with a sampler that adds no noise, as in `--steps 28 --sampler dpmpp_2m`.",
+            param="steps",
+        )
+    defaults = defaults_within(manifest, {}, covers)
+    manifest = replace(manifest, defaults=defaults)
     samples = [
         pictures_of(manifest, prompts, pictures, request.steering, 0, held_out=held_out)
         for prompts, held_out in zip(prompts_for(manifest, request.prompts), (False, True), strict=True)
@@ -112,6 +123,12 @@ def _begin(bundle: Bundle, request: Request, pictures: int) -> tuple[Recipe, Cov
         ip_adapter_scale=samples[0][0].ip_adapter_scale,
         samples=xxhash.xxh3_128_hexdigest(msgspec.json.encode(samples)),
     )
+    return recipe, covers, defaults
+
+
+def _begin(bundle: Bundle, request: Request, pictures: int) -> tuple[Recipe, Coverage]:
+    """Record the recipe. The work of an earlier run stands if it had the same one, and is dropped otherwise."""
+    recipe, covers, defaults = _resolve(bundle.manifest, request, pictures)
 
     def begun(manifest: Manifest) -> Manifest:
         if manifest.recipe == recipe and manifest.finished:

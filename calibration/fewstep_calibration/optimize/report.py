@@ -46,7 +46,7 @@ def findings(report: Optimization) -> Iterator[str]:
     if report.after.psnr is None:
         yield f"Nothing faster keeps {report.min_psnr:g} dB, so the bundle runs as exported."
     else:
-        yield f"The budget was {report.min_psnr:g} dB. This is now the bundle's default, and --exact goes without it."
+        yield f"The budget was {report.min_psnr:g} dB. The bundle now runs as in 'after'; --exact runs it as exported."
     if report.covers:
         yield f"The plan covers {report.covers}. Other requests take the plain sampler."
     if report.before.seconds is None:

@@ -29,7 +29,7 @@ class Request(NamedTuple):
 
 
 def like(request: Request, old: Bundle, gpu_here: int | None) -> Request:
-    """Fill a request in from the way that `old` was made. What its manifest does not hold must be given again."""
+    """Complete a request from the recipe of `old`. What its manifest does not hold must be given again."""
     manifest, recipe = old.manifest, old.manifest.recipe
     if manifest.provenance is None:
         raise BundleError(f"{old.root} is from {manifest.exported_by}, which recorded no recipe. Go without --like.")

@@ -1,4 +1,4 @@
-"""The steps after the export. Each is another command's, and the manifest records it once it has finished."""
+"""The steps after the export. Each calls another command, and the manifest lists the finished ones for resuming."""
 
 import functools
 import sys
@@ -21,7 +21,7 @@ from fewstep.manifest.presets import Preset, Recipe
 from fewstep.metrics import MAX_PSNR
 from fewstep.request.planning import plan_for
 from fewstep.request.settings import resolve
-from fewstep_calibration.bench import prompt_for, time_runs
+from fewstep_calibration.bench import generate_with, prompt_for, time_runs
 from fewstep_calibration.optimize.report import Measured, Optimization
 from fewstep_calibration.optimize.request import Request
 from fewstep_calibration.quantize import calibrate
@@ -71,7 +71,7 @@ class Steps:
         plain = self._preset(exported)
         for precision in self._variants():
             try:
-                worthwhile = self._calibrate(precision, leave_room=bool(plain and plain.plan))
+                worthwhile = self._calibrate(precision, with_plan=bool(plain and plain.plan))
                 if worthwhile and (preset := self._preset(precision)) and self._ranked()[0] == preset:
                     break
             except (BackendError, BundleError, NonFiniteError) as error:
@@ -95,7 +95,7 @@ class Steps:
         return self.bundle.manifest
 
     @property
-    def _running(self) -> dict[str, Any]:
+    def _backend_options(self) -> dict[str, Any]:
         return {"backend": self.machine.backend, "device": self.machine.device, "low_memory": self.machine.low_memory}
 
     def _variants(self) -> list[str]:
@@ -108,7 +108,7 @@ class Steps:
         return ["fp8", "int8"] if (self.recipe.gpu or 0) >= gpus.FP8_CAPABILITY else ["int8"]
 
     @functools.cached_property
-    def _builder(self) -> Callable[..., Any] | None:
+    def _build_function(self) -> Callable[..., Any] | None:
         """`build`, if there are engines to build and a TensorRT that can."""
         if not self.recipe.gpu or (self.machine.is_target and self.machine.backend not in ("auto", "tensorrt")):
             return None
@@ -117,19 +117,20 @@ class Steps:
             from fewstep_export.engines.targets import choose_toolchain
 
             choose_toolchain(f"sm{self.recipe.gpu}", set())
-        except ImportError:
-            self._notes.append(f"No engines were built. For those, {how_to_install('tensorrt', 'tensorrt-rtx')}.")
-        except BackendError as error:
-            self._notes.append(f"No engines were built. {error}")
-        else:
             return build
+        except ImportError:
+            reason = f"For those, {how_to_install('tensorrt', 'tensorrt-rtx')}."
+        except BackendError as error:
+            reason = str(error)
+        self._announce(f"build (skipped). {reason}")  # now, since the notes come only after the long part
+        self._notes.append(f"No engines were built. {reason}")
         return None
 
     def _build(self, precision: str) -> None:
-        """It runs every time, as it skips what is current and TensorRT may have changed. Its check runs once."""
-        if self._builder:
+        """Build on a resumed run too, as TensorRT may have changed. Current engines are reused, and checked once."""
+        if self._build_function:
             self._announce(step := f"build {precision}")
-            report = self._builder(
+            report = self._build_function(
                 self.bundle.root,
                 precision=precision,
                 sizes=[(self._manifest.defaults.width, self._manifest.defaults.height), *self.covers.sizes],
@@ -141,10 +142,10 @@ class Steps:
             self._notes += [f"In the {precision} engines, {fault}" for fault in report.faults]
             self._finish(step)
 
-    def _calibrate(self, precision: str, *, leave_room: bool) -> bool:
+    def _calibrate(self, precision: str, *, with_plan: bool) -> bool:
         """Make a variant and its engines, and return whether it is worth a preset."""
-        budget = min(self.recipe.min_psnr + PLAN_SHARE_DB * leave_room, MAX_PSNR)
-        if self._begins(step := f"calibrate {precision}"):
+        budget = min(self.recipe.min_psnr + PLAN_SHARE_DB * with_plan, MAX_PSNR)
+        if self._is_due(step := f"calibrate {precision}"):
             calibrate(
                 self.bundle.root,
                 precision,
@@ -154,12 +155,12 @@ class Steps:
                 settings=self.request.steering,
                 for_gpu=self.recipe.gpu is not None,
                 progress=self.progress,
-                **self._running,
+                **self._backend_options,
             )
             self._finish(step)
         score = variant.score if (variant := self._manifest.variants.get(precision)) else None
         if not (score and score.met and score.min_psnr >= budget):
-            why = ", which would leave room for a plan" * leave_room
+            why = ", which it needs if a plan is to add its own error" * with_plan
             self._notes.append(f"{precision} is not used: it does not keep {budget:g} dB{why}.")
             return False
         self._build(precision)
@@ -171,7 +172,7 @@ class Steps:
         return True
 
     def _preset(self, precision: str) -> Preset | None:
-        """Record the fastest way to keep the budget at a precision, and return it if there is one."""
+        """Find and record the fastest preset of a precision that keeps the budget. Return it, if there is one."""
         if (step := f"verify {precision}") not in self._manifest.finished:
             if found := self._with_plan(precision) or self._without_plan(precision):
                 self._finish(step, presets=(*self._manifest.presets, found))
@@ -187,7 +188,7 @@ class Steps:
     def _with_plan(self, precision: str) -> Preset | None:
         name, aim = plan_name(precision), self.recipe.min_psnr
         for attempt in range(1, ATTEMPTS + 1):
-            if self._begins(step := f"tune {precision}" + f", attempt {attempt}" * (attempt > 1)):
+            if self._is_due(step := f"tune {precision}" + f", attempt {attempt}" * (attempt > 1)):
                 self._drop_plan(name)
                 self._tune(precision, min(aim, MAX_PSNR))
                 self._finish(step)
@@ -223,13 +224,13 @@ class Steps:
                 quick=self.quick,
                 precision=precision,
                 progress=self.progress,
-                **self._running,
+                **self._backend_options,
             )
         except RequestError as error:  # the request was checked at the start, so it is the model that has no plan
             self._notes.append(f"Tuning {precision}: {error}")
 
     def _judged(self, precision: str, plan: str | None, recorded: float) -> tuple[Preset, float]:
-        """Return a preset and its shortfall. Its score is the mean of its own held-out pictures and of as many more."""
+        """Return a preset and its shortfall. Its PSNR is the mean of the `recorded` one and that of new pictures."""
         self._announce(f"verify {precision}")
         found = verify(
             self.bundle.root,
@@ -240,7 +241,7 @@ class Steps:
             precision=precision,
             plan=plan or "",
             progress=self.progress,
-            **self._running,
+            **self._backend_options,
         )
         if not found.passed:
             raise BackendError(" ".join(found.notes))
@@ -266,16 +267,16 @@ class Steps:
         """Return the quickest of a few pictures, which other work on the machine disturbs least."""
         if (precision, plan) not in self._seconds:
             self._announce(f"time {Preset(precision, plan, None)}")
-            with fewstep.load(self.bundle.root, precision=precision, plan=plan or "", **self._running) as pipeline:
-
-                def generate(prompt: str) -> dict[str, float]:
-                    return pipeline.generate(prompt if self._manifest.encoders else None, seed=0).timings
-
+            with fewstep.load(
+                self.bundle.root, precision=precision, plan=plan or "", **self._backend_options
+            ) as pipeline:
+                generate = functools.partial(generate_with, pipeline, {})
                 generate(prompt_for(0))
-                self._seconds[precision, plan] = time_runs(generate, TIMED_RUNS).fastest
+                self._seconds[precision, plan] = time_runs(lambda prompt: generate(prompt).timings, TIMED_RUNS).fastest
         return self._seconds[precision, plan]
 
-    def _begins(self, step: str) -> bool:
+    def _is_due(self, step: str) -> bool:
+        """Announce a step, and return whether it has yet to be done."""
         finished = step in self._manifest.finished
         self._announce(step + " (done earlier)" * finished)
         return not finished
@@ -293,5 +294,5 @@ class Steps:
         )
 
     def _change(self, **changes: Any) -> None:
-        """It also reads in what the step before it wrote."""
+        """Update the manifest, which also reads in what the other commands have written to it."""
         self.bundle.update(lambda manifest: replace(manifest, **changes))

@@ -1,5 +1,5 @@
 from itertools import product
-from typing import Any, cast
+from typing import Any
 
 import click
 
@@ -8,9 +8,9 @@ from fewstep.backends import BACKENDS, PROVIDERS, resolve_device
 from fewstep.bundle import Bundle
 from fewstep.io.files import format_bytes
 from fewstep.io.progress import progress_bar
-from fewstep.request.keywords import Options
 from fewstep.request.settings import resolve
 from fewstep_cli import options
+from fewstep_cli.adapter_options import adapter_options
 from fewstep_cli.output import print_json, print_table
 
 STAGES = ("encode", "condition", "denoise", "decode")
@@ -53,6 +53,7 @@ STAGES = ("encode", "condition", "denoise", "decode")
     help="Timed requests, after a warm-up.",
 )
 @options.sampling_options()
+@adapter_options()
 @options.json_option
 def command(
     bundle: str,
@@ -64,7 +65,7 @@ def command(
     trust: str | None,
     runs: int,
     as_json: bool,
-    **sampling: Any,
+    **given: Any,
 ) -> None:
     """Measure speed and memory for each back end, precision and plan.
 
@@ -72,9 +73,9 @@ def command(
     """
     from fewstep_calibration.bench import measure
 
-    opened, settings = Bundle(bundle, trust), options.sampling_settings(**sampling)
+    opened, settings = Bundle(bundle, trust), options.take_settings(given) | given
     # Mistakes are reported once, before any process is started.
-    resolve(opened.manifest, "", cast(Options, settings))
+    resolve(opened.manifest, "", settings)
     for name in plans:
         checks.choice("plan", name, opened.manifest.plans)
     for name in precisions:

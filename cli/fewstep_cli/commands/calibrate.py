@@ -29,7 +29,7 @@ from fewstep_cli.signals import cleaning_up
     help="How activations are scaled.  [default: auto, by each layer's error]",
 )
 @click.option("--attention", is_flag=True, help="Run attention in fp8 too.")
-@click.option("--keep-t5", is_flag=True, help="Leave T5's weights as they were exported.")
+@click.option("--keep-t5", is_flag=True, help="Leave T5's or Qwen3's weights as they were exported.")
 @options.sampling_options()
 @adapter_options()
 @options.backend_options
@@ -38,17 +38,16 @@ from fewstep_cli.signals import cleaning_up
 def command(bundle: str, precision: str, prompts: Path | None, as_json: bool, **given: Any) -> None:
     """Add an int8 or fp8 variant to a bundle.
 
-    It keeps the fewest layers in 16 bits that meet --min-psnr, and exits with 1 if that cannot be done. Other
+    It quantizes as many layers as --min-psnr allows, and exits with 1 if that is under half of the work. Other
     commands use the variant only when they are given its --precision.
     """
-    names = ("min_psnr", "pictures", "activations", "attention", "keep_t5", "backend", "device", "low_memory")
-    keywords = {name: value for name in names if (value := given.pop(name)) is not None}
+    settings = options.take_settings(given)
+    keywords = {name: value for name, value in given.items() if value is not None}
     with options.needs_extra("export"):
         from fewstep_calibration.prompts import read_prompts
         from fewstep_calibration.quantize import calibrate
         from fewstep_calibration.quantize.report import findings, tables
 
-    settings: Any = options.sampling_settings(**given)
     report = calibrate(
         bundle, precision, read_prompts(prompts) if prompts else None, settings=settings, progress=True, **keywords
     )
@@ -62,6 +61,6 @@ def command(bundle: str, precision: str, prompts: Path | None, as_json: bool, **
     if not report.passed:
         fate = "It is marked as failing" if report.stored else "It is dropped, since the bundle has one that passed"
         raise click.ClickException(
-            f"The best {precision} variant misses {report.min_psnr:g} dB. {fate}. Lower --min-psnr, or try --keep-t5; "
-            "the statistics are saved."
+            f"The best {precision} variant misses {report.min_psnr:g} dB. {fate}. "
+            "Lower --min-psnr or, if the bundle has T5 or Qwen3, try --keep-t5. The statistics are saved."
         )

@@ -13,13 +13,6 @@ from fewstep_cli.source_options import config_option
 _FLAGS = {"num_inference_steps": "steps", "guidance_scale": "guidance"}
 
 
-def guidance(value: str) -> tuple[float, float]:
-    ends = options.numbers(float, ":", "7 or 3:7")(value)
-    if len(ends) > 2:
-        raise ValueError(f"{value!r} has {len(ends)} numbers; give one, or a range as in 3:7.")
-    return ends[0], ends[-1]
-
-
 def _recipe_option(flag: str, text: str, **details: Any) -> Any:
     default = getattr(Recipe(), flag.removeprefix("--").replace("-", "_"))
     return click.option(flag, default=default, show_default=True, help=text, **details)
@@ -41,8 +34,8 @@ def _recipe_option(flag: str, text: str, **details: Any) -> Any:
 @_recipe_option("--skip", "How many of the model's 1,000 timesteps one step of the teacher covers.")
 @click.option(
     "--guidance",
-    type=guidance,
-    metavar="G[:G]",
+    type=options.number_range,
+    metavar="X[:X]",
     help="The teacher's guidance scale, or a range.  [default: the model's]",
 )
 @click.option("--embed-guidance", is_flag=True, help="Make the scale an input of the student, over that range.")

@@ -25,6 +25,6 @@ def command(model: str, bundle: str, **given: Any) -> None:
     with options.needs_extra("export"):
         from fewstep_export.export import export
 
-        made = export(model, bundle, defaults=options.sampling_settings(**given), progress=True, **keywords)
+        made = export(model, bundle, defaults=options.take_settings(given), progress=True, **keywords)
     size = sum(file.size for file in files_in(made.manifest))
     click.echo(f"Wrote {bundle} ({made.manifest.precision}, {format_bytes(size)})")

@@ -57,7 +57,7 @@ def command(
     loading = {name: given.pop(name) for name in ("backend", "device", "precision", "exact", "low_memory")}
     loading["loras"], given["loras"] = named_loras(given["loras"])
     trust = given.pop("trust")
-    settings: Any = options.sampling_settings(**given)
+    settings = options.take_settings(given) | given
     # Mistakes are found before the model is loaded, which can take a minute.
     opened = Bundle(bundle, trust)
     pictures = resolve(opened.manifest, prompts[0] if len(prompts) == 1 else prompts or None, settings)
@@ -94,7 +94,9 @@ def command(
 
     for encoder, text in dict.fromkeys((each.encoder, each.text) for each in truncated):
         more = "..." if len(text) > NOTE_CHARACTERS else ""
-        click.echo(f"Note: {encoder} had no room for {text[:NOTE_CHARACTERS]!r}{more}", err=True)
+        click.echo(
+            f"Note: the prompt is too long for {encoder}, which left out {text[:NOTE_CHARACTERS]!r}{more}", err=True
+        )
     if as_json:
         print_json({"files": list(map(str, paths)), "settings": pictures, "truncated": truncated, "timings": timings})
 

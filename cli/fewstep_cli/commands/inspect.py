@@ -1,4 +1,4 @@
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import click
 import msgspec
@@ -6,8 +6,10 @@ import msgspec
 from fewstep.bundle import Bundle
 from fewstep.bundle.overview import Deployment, Overview, overview
 from fewstep.io.files import format_bytes
+from fewstep.manifest import Manifest
 from fewstep.manifest.engines import format_sizes
 from fewstep.presets import presets_for
+from fewstep.request.settings import OPTIONS
 from fewstep_cli import options
 from fewstep_cli.output import print_json, print_table
 
@@ -21,8 +23,7 @@ def command(bundle: str, as_json: bool) -> None:
     if as_json:
         return print_json(found)
     click.echo(f"{found.family}, exported by {found.exported_by}{', packed' if found.packed else ''}")
-    defaults = msgspec.structs.asdict(found.defaults)
-    click.echo("Defaults: " + ", ".join(f"{name} {value}" for name, value in defaults.items() if value is not None))
+    click.echo(f"Defaults: {' '.join(_defaults(opened.manifest))}")
     presets = presets_for(opened, None, None, exact=False) if found.presets else []
     if found.recipe:
         click.echo(f"Optimized for {found.recipe}")
@@ -50,6 +51,22 @@ def command(bundle: str, as_json: bool) -> None:
     _section(["precision", "runs on", "GPU memory", "with --low-memory", "sizes"], map(_deployment, found.deployments))
     if any(deployment.target is None for deployment in found.deployments):
         click.echo("+ Weights only: these back ends allocate activations as they run.")
+
+
+def _defaults(manifest: Manifest) -> Iterator[str]:
+    """Yield them as the options of `generate`, without those that are switched off or that the model lacks."""
+    defaults = manifest.defaults
+    yield f"--size {defaults.width}x{defaults.height}"
+    lacks = {
+        "guidance_scale": manifest.guidance == "none",
+        "max_sequence_length": all(encoder.length for encoder in manifest.encoders),
+    }
+    for field in msgspec.structs.fields(defaults):
+        flag, value = OPTIONS[field.name].flag, getattr(defaults, field.name)
+        if flag and value != field.default and not lacks.get(field.name):
+            values = value if isinstance(value, tuple) else [value]
+            text = ",".join(str(each).removesuffix(".0") for each in values)
+            yield flag if value is True else f"{flag} {text}"
 
 
 def _section(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

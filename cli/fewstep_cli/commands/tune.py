@@ -3,11 +3,10 @@ from typing import Any
 
 import click
 
-from fewstep.manifest.model import Defaults
-from fewstep.request.adapters import STEERING_OPTIONS
 from fewstep_cli import options
 from fewstep_cli.adapter_options import adapter_options
 from fewstep_cli.output import print_json, print_table
+from fewstep_cli.signals import cleaning_up
 from fewstep_cli.source_options import lora_option, named_loras
 
 
@@ -18,18 +17,6 @@ from fewstep_cli.source_options import lora_option, named_loras
 @click.option("--min-psnr", type=float, metavar="DB", help="Make the fewest evaluations that keep this mean PSNR.")
 @click.option(
     "--name", "--plan", metavar="NAME", default="fast", show_default=True, help="The plan to make, or to fit again."
-)
-@options.size_ranges_option(
-    "A size, or a range of sizes, to cover. Repeatable.  [default: a range around the bundle's]"
-)
-@click.option(
-    "--guidance",
-    type=options.number_range,
-    metavar="X[:X]",
-    help="The guidance scale, or a range of them, to cover.  [default: a range around the bundle's]",
-)
-@click.option(
-    "--steps", type=int, multiple=True, metavar="N", help="Sampler steps to cover. Repeatable.  [default: the bundle's]"
 )
 @lora_option("A run-time LoRA to cover, from 0 to this strength. Repeatable.")
 @click.option(
@@ -43,11 +30,12 @@ from fewstep_cli.source_options import lora_option, named_loras
     "--pictures", metavar="N", default=64, show_default=True, help="How many to record; a quarter are held out."
 )
 @click.option("--quick", is_flag=True, help="Fit one plan, without trying others, and compare it with two samplers.")
-@options.sampling_options(without=("size", "num_inference_steps", "guidance_scale"))
+@options.coverage_options()
 @adapter_options()
 @options.backend_options
 @options.precision_option("as exported")
 @options.json_option
+@cleaning_up()
 def command(bundle: str, prompts: Path | None, as_json: bool, **given: Any) -> None:
     """Fit a plan that makes the same pictures in less time.
 
@@ -59,9 +47,7 @@ def command(bundle: str, prompts: Path | None, as_json: bool, **given: Any) -> N
     from fewstep_calibration.tune import tune
     from fewstep_calibration.tune.report import notes, scores
 
-    settings: Any = {
-        name: given.pop(name) for name in (*Defaults.__struct_fields__, *STEERING_OPTIONS) if name in given
-    }
+    settings = options.take_settings(given)
     given["loras"], settings["loras"] = named_loras(given["loras"])
     if not given["negative_prompts"]:
         del given["negative_prompts"]

@@ -38,9 +38,7 @@ def command(bundle: str, reference: str | None, prompts: Path | None, as_json: b
 
     It writes an HTML report, and exits with 1 if any of them falls short.
     """
-    names = ("output", "pictures", "min_psnr", "precision", "plan", "backend", "device", "low_memory", "trust")
-    keywords = {name: given.pop(name) for name in names}
-    settings: Any = options.sampling_settings(**given)
+    settings = options.take_settings(given)
     with options.needs_extra("export"):
         from fewstep_calibration.prompts import read_prompts
         from fewstep_calibration.verify import verify
@@ -55,7 +53,7 @@ def command(bundle: str, reference: str | None, prompts: Path | None, as_json: b
         reference=reference,
         settings=settings,
         progress=True,
-        **keywords,
+        **given,
     )
     if as_json:
         print_json(found)
