@@ -61,7 +61,7 @@ def test_threads_get_the_pictures_of_serial_requests(pipeline):
         assert list(pool.map(picture, requests)) == [picture(options) for options in requests]
 
 
-def test_a_request_waits_for_the_one_on_the_device(pipeline):
+def test_a_request_waits_for_the_batch_on_the_device_and_not_for_the_next(pipeline):
     order, waiting = [], []
 
     def first_step(step):
@@ -73,8 +73,8 @@ def test_a_request_waits_for_the_one_on_the_device(pipeline):
         order.append("a")
 
     with ThreadPoolExecutor(1) as pool:
-        pipeline.generate("a", callback_on_step_end=first_step, **QUICK)
-    assert order == ["a", "a", "b", "b"]
+        pipeline.generate("a", callback_on_step_end=first_step, num_images_per_prompt=17, width=32, height=32, **QUICK)
+    assert order == ["a", "a", "b", "b", "a", "a"]
 
 
 def test_a_request_takes_the_defaults_that_its_bundle_stores(pipeline):
