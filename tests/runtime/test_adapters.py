@@ -143,10 +143,11 @@ def test_a_very_long_ip_picture_is_cut_before_it_is_scaled(pipeline):
             "controlnet_conditioning_scale .* name",
         ),
         ({"control_image": {"a": MAP}, "control_guidance_end": {"b": 0.5}}, "control_guidance_end .* no picture for b"),
-        ({"control_image": {"a": MAP}, "control_guidance_end": 0.4}, "control_guidance_start .* none of the 2 steps"),
+        ({"control_image": {"a": MAP}, "control_guidance_end": 0.4}, "control_guidance_end .* none of the 2 steps"),
         ({"controlnet_conditioning_scale": 0.5}, "controlnet_conditioning_scale is 0.5; control_image has no picture"),
         ({"ip_adapter_scale": 0.5}, "ip_adapter_scale is 0.5; there is no ip_adapter_image"),
-        ({"control_image": {"a": MAP}, "guess_mode": True}, "A keyword is 'guess_mode'"),
+        ({"control_image": {"a": MAP}, "guess_mode": True}, "guess_mode is not a keyword"),
+        ({"control_image": [{"a": MAP}, {"b": MAP}]}, "control_image differs in number, size or kind"),
     ],
 )
 def test_refusals(pipeline, options, message):

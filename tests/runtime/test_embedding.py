@@ -130,7 +130,7 @@ def test_every_output_type_holds_the_same_pictures(models, backend):
     assert np.array_equal(np.from_dlpack(made["latent"].images), made["pil"].latents)
 
 
-@pytest.mark.parametrize("library", [torch.from_numpy, jnp.asarray, np.asarray, list])
+@pytest.mark.parametrize("library", [torch.from_numpy, jnp.asarray, np.asarray, list, lambda x: list(jnp.asarray(x))])
 def test_a_batch_of_frames_gives_the_pictures_of_each_alone(pipeline, library):
     together = pipeline.generate("a", image=library(FRAMES), **QUICK).images
     for at, frame in enumerate(FRAMES):
@@ -195,7 +195,10 @@ EMBEDS = {"prompt": None, "prompt_embeds": np.zeros((1, 85, 96)), "pooled_prompt
     [
         ({"output_type": "pt"}, "one of pil, np, latent, device"),
         ({"prompt": ["a", "b"], "seed": [1, 2, 3]}, "3 values for 2 pictures"),
-        ({"seed": []}, "length of seed is 0"),
+        ({"seed": []}, "^seed has 0 values"),
+        ({"seed": range(10**12)}, "^seed has 1,000,000,000,000 values"),
+        ({"prompt": ["a"] * 600, "num_images_per_prompt": 2}, "^num_images_per_prompt is 2; with 600 prompts"),
+        ({"image": [FRAMES[0], torch.from_numpy(FRAMES[1])]}, "^image differs in number, size or kind"),
         ({"image": [FRAMES[0], FRAMES[1, :16]]}, "2 sizes"),
         ({"image": torch.zeros(1, 3, 32, 32)}, "takes 16 channels"),
         ({"image": torch.zeros(1, 32, 32, 3)}, "give uint8 pixels"),

@@ -69,6 +69,24 @@ def test_kontext_takes_an_image_for_each_prompt(kontext):
     assert psnr(result.images[1], kontext.generate("b", image=photo(70, 72), **QUICK | {"seed": 6}).images[0]) >= 70
 
 
+def test_each_edited_image_is_its_own_reference(klein):
+    images = [photo(32, 32), photo(32, 32).rotate(90)]
+    for picture, image in zip(klein.prepare(PROMPT, image=images, strength=0.5), images, strict=True):
+        np.testing.assert_array_equal(picture.reference_images[0].array, image)
+
+
+def test_a_list_of_lists_gives_each_prompt_its_references(klein):
+    references = [[photo(32, 32), photo(48, 32)], [photo(33, 32), photo(49, 32)]]
+    result = klein.generate(["a", "b"], reference_images=references, **QUICK)
+    alone = klein.generate("b", reference_images=references[1], **QUICK | {"seed": 6})
+    assert psnr(result.images[1], alone.images[0]) >= 70
+
+
+def test_references_count_toward_the_pixels_of_a_batch(klein):
+    (picture,) = klein.prepare(PROMPT, image=[Image.new("RGB", (1024, 512))] * 2, width=512, height=512)
+    assert klein.batch_size(picture) == 3
+
+
 def test_a_mask_repaints_a_picture_that_the_model_also_reads(kontext):
     image, mask = photo(70, 40), np.zeros((40, 70), bool)
     mask[:, :30] = True
@@ -113,7 +131,8 @@ def test_kontexts_sizes_are_diffusers(models):
     [
         ({"image": [photo(32, 32)] * 5}, "^image has 5 pictures, and this model reads 4"),
         ({"reference_images": [photo(32, 32), "no such file"]}, "^reference_images .*cannot be read"),
-        ({"image": photo(200, 9)}, "^image comes to 192x0"),
+        ({"image": photo(200, 9)}, "^image is read at 192x0"),
+        ({"reference_images": [[photo(32, 32)], [photo(32, 32)] * 2]}, "^reference_images differs in number"),
         ({"image": np.zeros((1, 128, 4, 4), np.float32)}, "^image has latents"),
         ({"image": Image.new("RGB", (3000, 3000)), "strength": 0.5}, "^image is over 4,194,304 pixels"),
     ],

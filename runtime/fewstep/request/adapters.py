@@ -14,7 +14,7 @@ from fewstep.request.adapter_pictures import control_pictures, ip_picture
 from fewstep.request.options import OptionRecord, Values, any_value, as_list, option, same_presence
 
 MAX_SCALE = 10
-# What a ControlNet takes where these options give it nothing.
+# The default of each option that has a value for each ControlNet.
 _PER_CONTROLNET = {"controlnet_conditioning_scale": 1.0, "control_guidance_start": 0.0, "control_guidance_end": 1.0}
 
 
@@ -53,7 +53,7 @@ class Adapters(OptionRecord):
     control_guidance_end: dict[str, float] = option(
         _by_name(0, 1), "The share of the steps by which they end. By default 1.", {}, batch=_same_items
     )
-    # As its encoder reads it.
+    # Cropped and scaled for its encoder.
     ip_adapter_image: Pixels | None = option(
         checks.Rule(Any, "a picture", "ImageSource"),
         "A picture for the IP-Adapter to read as a prompt.",
@@ -71,8 +71,9 @@ class Adapters(OptionRecord):
         start, end = self.control_guidance_start[controlnet], self.control_guidance_end[controlnet]
         within = [step for step in range(steps) if step / steps >= start and (step + 1) / steps <= end]
         if not within:
-            rule = f"up to {end}, that holds none of the {steps} steps whole. Widen the range of {controlnet}"
-            raise invalid("control_guidance_start", start, rule)
+            param, value = ("control_guidance_start", start) if start else ("control_guidance_end", end)
+            rule = f"none of the {steps} steps lies wholly between {start:g} and {end:g}, so {controlnet} would not run"
+            raise invalid(param, value, f"{rule}. Widen that range")
         return within
 
     @classmethod
@@ -81,7 +82,7 @@ class Adapters(OptionRecord):
         return {**_controls(manifest, given), **_image_prompt(manifest, given)}
 
 
-# Those of ControlNets and the IP-Adapter.
+# The options of ControlNets and the IP-Adapter.
 STEERING_OPTIONS = Adapters.options().keys() - {"loras"}
 
 

@@ -32,11 +32,12 @@ def batch_size(profiles_of: Callable[[str], Sequence[Ranges]], latent: Latent, p
         pieces = _tiles(latent, size) if picture.vae_tiling else [size]
         return min(max(ranges["batch"][1] for ranges in fitting(graph, size, piece)) for piece in pieces)
 
-    size = picture.width, picture.height
+    size, pixels = (picture.width, picture.height), picture.width * picture.height
     guided_pairs = max(ranges["rows"][1] for ranges in fitting("denoiser", size, size)) // 2
     for reference in picture.reference_images:
         vae_batch("image_encoder", (reference.array.shape[1], reference.array.shape[0]))
-    return max(1, min(guided_pairs, vae_batch("decoder", size), MAX_BATCH, BATCH_PIXELS // (size[0] * size[1])))
+        pixels += reference.array.shape[0] * reference.array.shape[1]  # the denoiser reads these as it does its own
+    return max(1, min(guided_pairs, vae_batch("decoder", size), MAX_BATCH, BATCH_PIXELS // pixels))
 
 
 def _tiles(latent: Latent, size: Size) -> list[Size]:

@@ -1,5 +1,6 @@
 """The options of a request that starts from a picture."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,11 +21,15 @@ MAX_STRETCH = 0.01
 _PICTURE = checks.Rule(Any, "a picture", "ImageSource")
 
 
+def _same_form(image: Pixels | Frame | None) -> Hashable:
+    return type(image), image.shape if isinstance(image, Frame) else None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Edit(OptionRecord):
     # At the size of the result. Width and height round that up to whole patches.
     image: Pixels | Frame | None = option(
-        _PICTURE, "A picture to start from, or latents.", None, "--image", type, as_frames, served=False
+        _PICTURE, "A picture to edit. In Python, also latents.", None, "--image", _same_form, as_frames, served=False
     )
     mask_image: Pixels | None = option(
         _PICTURE,

@@ -9,12 +9,11 @@ import numpy as np
 from fewstep.backends.base import DLPACK_CUDA, DLPackArray
 from fewstep.errors import RequestError
 from fewstep.io.arrays import Array
-from fewstep.request.options import as_list
 
 
 @dataclass(frozen=True)
 class Frame(Array):
-    """A row of uint8 pictures. It is not read until its batch runs, so its digest only tells arrays apart."""
+    """One picture of a uint8 batch. It is read only when it runs, so `digest` is a random id of the batch."""
 
     row: int
 
@@ -25,21 +24,23 @@ class Frame(Array):
     def on_host(self) -> Any:
         if self.array.__dlpack_device__()[0] == DLPACK_CUDA:
             raise RequestError(
-                "image is on the GPU, where it is neither resized, padded nor masked. Give it at the size of the "
-                "result, in whole patches and with no mask, or copy it to the host.",
+                "image is on the GPU, where it is not resized, padded, masked or read as a reference. Copy it to the "
+                "host, or for an edit give it at the size of the result, in whole patches and with no mask.",
                 param="image",
             )
         return np.from_dlpack(self.array).reshape(-1, *self.shape)[self.row]
 
 
 class LatentFrame(Frame):
-    """A row of float32 latents."""
+    """One picture of a batch of float32 latents."""
 
 
 def as_frames(value: object) -> object:
-    """Split a batch into its pictures. Lists, and numpy's pixels, are left to be read as any other picture is."""
+    """Split a batch into its pictures. numpy's pixels are left to be read as any other picture is."""
+    if isinstance(value, list | tuple):
+        return [as_frames(item) if isinstance(item, DLPackArray) else item for item in value]
     if not isinstance(value, DLPackArray):
-        return as_list(value)
+        return value
     shape, dtype = tuple(value.shape), str(value.dtype).removeprefix("torch.")
     floats = "float" in dtype if isinstance(value, np.ndarray) else dtype == "float32"
     kind: type[Frame]

@@ -77,7 +77,7 @@ class Options(TypedDict, total=False):
     skip_layer_guidance_stop: float | None
     """Where it stops. From 0 to 1. By default 0.2."""
     image: ImageSource | Sequence[ImageSource] | None
-    """A picture to start from, or latents."""
+    """A picture to edit. In Python, also latents."""
     mask_image: ImageSource | Sequence[ImageSource] | None
     """White where the image is repainted. The rest stays as it is."""
     mask_area: str | None

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import MISSING, dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from fewstep.checks import Rule
 from fewstep.manifest import Manifest
@@ -33,7 +33,7 @@ def same_presence(value: Any) -> Hashable:
 
 def as_list(value: Any) -> object:
     value = value.tolist() if getattr(value, "ndim", 0) == 1 else value
-    return list(value) if isinstance(value, list | tuple | range) else value
+    return list(value) if isinstance(value, tuple) else value
 
 
 class Option(NamedTuple):
@@ -41,10 +41,10 @@ class Option(NamedTuple):
 
     rule: Rule
     help: str
-    default: Any = MISSING  # none if its record always works one out
+    default: Any = MISSING  # left out if its record always works one out
     flag: str | None = None  # on the command line
     batch: Callable[[Any], Hashable] = same_value  # pictures share a batch only if this is equal for their values
-    # If it may have a value for each prompt: returns those as a list, or else the one value for all.
+    # For an option that may have a value for each prompt. It returns a list or range of those, or the one for all.
     split: Callable[[Any], object] | None = None
     any_plan: bool = False  # whether a fitted plan holds for every value of it
     served: bool = True  # whether a server's clients may give it
@@ -61,6 +61,9 @@ def option(*arguments: Any, **details: Any) -> Any:
 @dataclass(frozen=True, kw_only=True)
 class OptionRecord:
     """Options that are checked together. Each value has already passed its own rule."""
+
+    # Other records' options that `resolve` reads. The size is not listed, since it is the same for all of a request.
+    also_reads: ClassVar[tuple[str, ...]] = ()
 
     @classmethod
     @functools.cache

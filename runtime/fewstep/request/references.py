@@ -24,15 +24,24 @@ def _as_tuple(value: object) -> tuple[object, ...]:
     return tuple(value) if isinstance(value, list | tuple) else (value,)
 
 
+def _by_prompt(value: object) -> object:
+    """A list holds the references of all prompts, and a list of lists those of each."""
+    items = _as_tuple(value)
+    nested = items and all(isinstance(item, list | tuple) for item in items)
+    return [_as_tuple(item) for item in items] if nested else items
+
+
 @dataclass(frozen=True, kw_only=True)
 class Referencing(OptionRecord):
+    also_reads = ("image",)
+
     reference_images: tuple[Pixels, ...] = option(
         checks.Rule(Any, "pictures", "Sequence[ImageSource]"),
         "Pictures for FLUX.2-klein or Kontext to read. By default, the image.",
         (),
         "--reference",
         lambda pictures: tuple(picture.array.shape for picture in pictures),
-        _as_tuple,
+        _by_prompt,
         served=False,
     )
 
@@ -52,9 +61,9 @@ class Referencing(OptionRecord):
 
 
 def image_as_references(manifest: Manifest, given: Values) -> dict[str, Any]:
-    """As in diffusers, such a model only reads its `image`, and starts from noise. A strength or a mask changes that.
+    """As in diffusers, a model that takes references reads `image` as one, unless a strength or a mask is given.
 
-    A list is all the references of each prompt where the model takes several, and otherwise one for each prompt.
+    If the model takes several, every prompt gets the whole of a list. Otherwise each prompt gets one of it.
     """
     others, references = dict(given), manifest.editing.references
     if not references or "image" not in given or given.get(_PARAM) or given.keys() & {"strength", "mask_image"}:
@@ -76,12 +85,17 @@ def _references(manifest: Manifest, param: str, sources: Sequence[object]) -> tu
     if references is None:
         raise RequestError(f"{param} is for FLUX.2-klein and Kontext. Give this model an image.", param=param)
     if len(sources) > references.most:
-        raise RequestError(f"{param} has {len(sources)} pictures, and this model reads {references.most}.", param=param)
+        raise RequestError(
+            f"{param} has {len(sources)} pictures, and this model reads {references.most} for a prompt. Give fewer.",
+            param=param,
+        )
     pictures = tuple(_fitted(param, source, references, multiple) for source in sources)
     sizes, (low, high) = [picture.array.shape[:2] for picture in pictures], side_range(manifest, "width")
     for height, width in sizes:
         if not low <= min(width, height) <= max(width, height) <= high:
-            message = f"{param} comes to {width}x{height}; its sides must be from {low} to {high}. Crop or enlarge it."
+            message = (
+                f"{param} is read at {width}x{height}; those sides must be from {low} to {high}. Crop or enlarge it."
+            )
             raise RequestError(message, param=param)
     if sum(map(math.prod, sizes)) > (most := references.most_tokens * multiple**2):
         raise RequestError(f"{param} is over {most:,} pixels, all that this model reads. Give a size.", param=param)

@@ -2,7 +2,7 @@
 
 import secrets
 import warnings
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -30,7 +30,11 @@ RECORDS = (Prompt, Edit, Referencing, Adapters, Canvas, Sampling)
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(Adapters, Referencing, Edit, Sampling, Canvas, Prompt):
-    """All that decides one picture. As keywords of `Pipeline.generate`, these fields make it again."""
+    """All that decides one picture.
+
+    As keywords of `Pipeline.generate`, these fields make it again. On a pipeline that has a plan, give a `plan`
+    of None as "".
+    """
 
     @property
     def size(self) -> tuple[int, ...]:
@@ -64,20 +68,21 @@ def resolve(
     stored = manifest.plans[checks.choice("plan", plan, manifest.plans)].defaults if plan else manifest.defaults
     rows = _rows(given := image_as_references(manifest, given))
     copies = copies or (len(seed) if isinstance(seed, list) and len(rows) == 1 else 1)
-    seeds = _seeds(seed, checks.integer("The number of pictures", len(rows) * copies, 1, MAX_PICTURES))
+    if len(rows) * copies > MAX_PICTURES:
+        rule = f"with {len(rows)} prompts, that is over {MAX_PICTURES} pictures. Make several calls"
+        raise invalid("num_images_per_prompt", copies, rule)
+    seeds = _seeds(seed, len(rows) * copies)
 
     defaults: dict[str, Any] = {
         name: None if value is None else _checked(name, value) for name, value in msgspec.structs.asdict(stored).items()
     }
-    for record in RECORDS:
-        varies = any(row.get(name) is not rows[0].get(name) for row in rows[1:] for name in record.options())
+    for record in RECORDS:  # each is resolved once if it can be, so that a list of prompts reads a picture only once
+        names = *record.options(), *record.also_reads
+        varies = any(row.get(name) is not rows[0].get(name) for row in rows[1:] for name in names)
         shared = {} if varies else record.resolve(manifest, rows[0], defaults)
         rows = [{**row, **(record.resolve(manifest, row, defaults) if varies else shared)} for row in rows]
     pictures = [Settings(**defaults | rows[at // copies], seed=seed) for at, seed in enumerate(seeds)]
-    if len(sizes := {picture.size for picture in pictures}) > 1:
-        param = "image" if given.keys() & {"image", "reference_images"} else "control_image"
-        message = f"{param} has pictures of {len(sizes)} sizes; give them one size, or make a call for each."
-        raise RequestError(message, param=param)
+    _require_alike(pictures[::copies], options)
     if classes := manifest.classes:
         pictures = [replace(p, class_labels=p.seed % classes) if p.class_labels is None else p for p in pictures]
     for name, reason in dict.fromkeys(each for picture in pictures[::copies] for each in ignored(manifest, picture)):
@@ -99,11 +104,30 @@ def resolve_defaults(manifest: Manifest, options: Values) -> Defaults:
 
 
 def _checked(name: str, value: object) -> Any:
-    option = OPTIONS[checks.choice("A keyword", name, OPTIONS)]
-    if option.split and isinstance(value := option.split(value), list):
-        checks.integer(f"The length of {name}", len(value), 1, MAX_PICTURES)
+    if (option := OPTIONS.get(name)) is None:
+        raise RequestError(f"{name} is not a keyword of a request; they are {', '.join(OPTIONS)}.", param=name)
+    if option.split and isinstance(value := option.split(value), list | range):
+        if not 0 < len(value) <= MAX_PICTURES:
+            raise RequestError(f"{name} has {len(value):,} values; give from 1 to {MAX_PICTURES:,}.", param=name)
         return [option.rule.check(name, item) for item in value]
     return option.rule.check(name, value)
+
+
+def _require_alike(pictures: Sequence[Settings], options: Values) -> None:
+    """Refuse a list whose values cannot share a batch, by the keyword that the caller gave it as."""
+
+    def keyword(*names: str) -> str:
+        return next((name for name in names if options.get(name) is not None), names[0])
+
+    if len(sizes := {picture.size for picture in pictures}) > 1:
+        param = keyword("image", "reference_images", "control_image")
+        message = f"{param} has pictures of {len(sizes)} sizes; give them one size, or make a call for each."
+        raise RequestError(message, param=param)
+    for name, option in Settings.options().items():
+        if len({option.batch(getattr(picture, name)) for picture in pictures}) > 1:
+            param = keyword(name, "prompt_embeds" if name == "max_sequence_length" else "image")
+            message = f"{param} differs in number, size or kind from one prompt to the next. Make a call for each."
+            raise RequestError(message, param=param)
 
 
 def _seeds(seed: int | list[int], count: int) -> list[int]:
@@ -118,7 +142,7 @@ def _seeds(seed: int | list[int], count: int) -> list[int]:
 
 
 def _rows(given: Values) -> list[dict[str, Any]]:
-    """Return the values for each prompt. One that is not in a list holds for all."""
+    """Return a row of values for each prompt. One that is not in a list holds for all."""
     lists = {name: value for name, value in given.items() if isinstance(value, list)}
     count = next(map(len, lists.values()), 1)
     for name, values in lists.items():
