@@ -1,6 +1,7 @@
 """From prompts to pictures: one pipeline for every model and back end."""
 
 import dataclasses
+import inspect
 import os
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -238,3 +239,6 @@ class Pipeline:
 def _check_callback(callback: object) -> None:
     if not (callback is None or callable(callback)):
         raise invalid("callback_on_step_end", callback, "give a function of a Step")
+    if inspect.iscoroutinefunction(callback):
+        rule = "nothing would await it. Give a plain function, which can call `loop.call_soon_threadsafe`"
+        raise invalid("callback_on_step_end", callback, rule)

@@ -91,6 +91,11 @@ def test_a_cancelled_task_stops_between_steps_and_a_waiting_one_never_starts(pip
     assert steps == [0]
 
 
+def test_a_callback_that_would_never_be_awaited_is_refused(pipeline):
+    with pytest.raises(fewstep.RequestError, match="nothing would await it"):
+        asyncio.run(pipeline.generate_async("a", callback_on_step_end=asyncio.Queue().put, **QUICK))
+
+
 def test_closing_in_a_callback_ends_the_run_and_loads_nothing(models):
     pipeline = fewstep.load(models.bundle("tiny"), device="cpu")
     with pytest.raises(fewstep.FewstepError, match="closed"):
