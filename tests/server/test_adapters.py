@@ -46,6 +46,16 @@ def test_an_edit_from_the_openai_client(client, pipeline):
     assert distance(answer.data[0].b64_json, expected(pipeline, "a fox", **options)[0]) <= 1
 
 
+def test_a_form_holds_a_timestep_for_every_step(client):
+    extra = {"timesteps": list(range(999, 0, -10)), "strength": 0.02, "sampler": "euler"}
+    assert client.images.edit(image=file_of(MAP), prompt="a fox", extra_body=extra).data
+
+
+def test_a_map_is_held_to_the_limit_at_the_size_that_it_gives(http):
+    answer = http.post(GENERATIONS, json=FIELDS | {"control_image": {"a": url(header_only(2050, 2050))}})
+    assert "cannot be read" in answer.json()["error"]["message"]  # rounded down to 2048, its size passed
+
+
 def test_files_in_a_form(http, pipeline):
     files = {"control_image[b]": file_of(MAP), "ip_adapter_image": file_of(FACE)}
     answer = http.post(GENERATIONS, data=FIELDS | {"controlnet_conditioning_scale": "0.5"}, files=files).json()

@@ -41,7 +41,12 @@ def test_formats_and_compression(client, name):
     assert len(small.b64_json) < len(best.b64_json)
 
 
-def test_the_answer_says_what_was_cut(client, pipeline):
+def test_a_field_that_has_no_effect_is_named(client):
+    answer = generate(client, "a fox", output_compression=50, partial_images=2)
+    assert answer.ignored.keys() == {"output_compression", "partial_images"}
+
+
+def test_the_answer_says_what_was_truncated(client, pipeline):
     prompt = "a fox " * 100
     cuts = pipeline.generate(prompt, num_inference_steps=1).truncated
     assert cuts
@@ -97,6 +102,7 @@ def test_models(client, bundle):
         ({"size": "33x32"}, "size", "Try 32 or 48"),
         ({"size": "99999x99999"}, "size", "width is 99999"),
         ({"num_inference_steps": 101}, "num_inference_steps", "at most 100"),
+        ({"timesteps": list(range(101, 0, -1))}, "timesteps", "101 steps; this server takes at most 100"),
         ({"num_inference_steps": 0}, "num_inference_steps", "num_inference_steps is 0"),
         ({"guidance_scale": float("nan")}, "guidance_scale", "guidance_scale is nan"),
         ({"seed": -1}, "seed", "seed is -1"),

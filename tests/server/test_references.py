@@ -22,3 +22,8 @@ def test_several_pictures_from_the_openai_client(client, pipeline):
     for count, more, message in [(5, {}, "at most 4"), (2, {"strength": 0.5}, "at most 1 with a mask or a strength")]:
         with pytest.raises(openai.BadRequestError, match=message):
             client.images.edit(image=[file_of(pictures[1])] * count, prompt="both", extra_body=more)
+
+
+def test_a_thin_picture_is_refused_with_advice_that_works(client):
+    with pytest.raises(openai.BadRequestError, match=r"image is read at 288x0; .* Crop or enlarge it"):
+        client.images.edit(image=file_of(photo(300, 4)), prompt="a")

@@ -22,7 +22,7 @@ _PICTURE = checks.Rule(Any, "a picture", "ImageSource")
 
 
 def _same_form(image: Pixels | Frame | None) -> Hashable:
-    return type(image), image.shape if isinstance(image, Frame) else None
+    return type(image).__name__, image.shape if isinstance(image, Frame) else None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -80,6 +80,14 @@ def reference_size(references: References, multiple: int, width: int, height: in
     return width - width % multiple, height - height % multiple
 
 
+def require_readable(manifest: Manifest, param: str, width: int, height: int) -> None:
+    """Refuse a `reference_size` that the VAE does not take."""
+    low, high = side_range(manifest, "width")
+    if not low <= min(width, height) <= max(width, height) <= high:
+        message = f"{param} is read at {width}x{height}; those sides must be from {low} to {high}. Crop or enlarge it."
+        raise RequestError(message, param=param)
+
+
 def _references(manifest: Manifest, param: str, sources: Sequence[object]) -> tuple[Pixels, ...]:
     references, multiple = manifest.editing.references, manifest.latent.multiple
     if references is None:
@@ -90,13 +98,9 @@ def _references(manifest: Manifest, param: str, sources: Sequence[object]) -> tu
             param=param,
         )
     pictures = tuple(_fitted(param, source, references, multiple) for source in sources)
-    sizes, (low, high) = [picture.array.shape[:2] for picture in pictures], side_range(manifest, "width")
-    for height, width in sizes:
-        if not low <= min(width, height) <= max(width, height) <= high:
-            message = (
-                f"{param} is read at {width}x{height}; those sides must be from {low} to {high}. Crop or enlarge it."
-            )
-            raise RequestError(message, param=param)
+    sizes = [picture.array.shape[1::-1] for picture in pictures]
+    for size in sizes:
+        require_readable(manifest, param, *size)
     if sum(map(math.prod, sizes)) > (most := references.most_tokens * multiple**2):
         raise RequestError(f"{param} is over {most:,} pixels, all that this model reads. Give a size.", param=param)
     return pictures

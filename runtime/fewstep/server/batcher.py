@@ -16,10 +16,10 @@ from fewstep.server.errors import ApiError, explain
 from fewstep.server.metrics import Metrics
 
 
-class Frame(NamedTuple):
-    """One of a job's pictures, finished or on its way."""
+class Rendered(NamedTuple):
+    """One of a job's pictures, finished or as a preview."""
 
-    picture: int
+    picture: int  # its place in the job
     image: Image.Image
     preview: int | None = None  # which preview it is; None for the finished picture
     truncated: Sequence[Truncation] = ()
@@ -33,7 +33,7 @@ class Job:
     key: Hashable
     batch_size: int
     previews: int
-    deliver: Callable[[Frame | ApiError], None]
+    deliver: Callable[[Rendered | ApiError], None]
     dropped: bool = False
     arrived: float = field(default_factory=time.monotonic)
     waited: float | None = None
@@ -72,7 +72,7 @@ class _Previews:
             (step, fetch), self._queued = self._queued, None
             for row, image in zip(self._rows, fetch(), strict=True):
                 if row.wants_preview(step):
-                    row.job.deliver(Frame(row.picture, image, row.previews_sent))
+                    row.job.deliver(Rendered(row.picture, image, row.previews_sent))
                     row.previews_sent, row.previewed_at = row.previews_sent + 1, step.index + 1
 
 
@@ -114,7 +114,7 @@ class Batcher:
                 if job.waited is None:
                     job.waited = started - job.arrived
                     self._metrics.queue_seconds.observe(job.waited)
-            self._render_apart_if_need_be(pipeline, self._running)
+            self._render_or_split(pipeline, self._running)
             self._running, self.last_batch_seconds = [], time.monotonic() - started
 
     def _take_batch(self) -> bool:
@@ -132,7 +132,7 @@ class Batcher:
                 self._changed.wait(patience)
             return False
 
-    def _render_apart_if_need_be(self, pipeline: Pipeline, rows: Sequence[_Row]) -> None:
+    def _render_or_split(self, pipeline: Pipeline, rows: Sequence[_Row]) -> None:
         if not (rows := [row for row in rows if not row.job.dropped]):
             return
         failure = self.failure or self._render(pipeline, rows)
@@ -142,7 +142,7 @@ class Batcher:
         jobs = _jobs(rows)
         for job in jobs:
             if len(jobs) > 1:
-                self._render_apart_if_need_be(pipeline, [row for row in rows if row.job is job])
+                self._render_or_split(pipeline, [row for row in rows if row.job is job])
             else:
                 self.drop(job)
                 job.deliver(failure.copy())
@@ -168,7 +168,8 @@ class Batcher:
             return failure
         for at, (row, image) in enumerate(zip(rows, result.images, strict=True)):
             if not row.job.dropped:
-                row.job.deliver(Frame(row.picture, image, None, [cut for cut in result.truncated if cut.picture == at]))
+                truncated = [each for each in result.truncated if each.picture == at]
+                row.job.deliver(Rendered(row.picture, image, None, truncated))
         self._metrics.batch_pictures.observe(len(rows))
         for stage, seconds in result.timings.items():
             if stage != "total":

@@ -12,6 +12,7 @@ from starlette.requests import Request
 from starlette.types import Message
 
 from fewstep.errors import brief
+from fewstep.request.sampling import MAX_STEPS
 from fewstep.server.errors import ApiError, invalid
 from fewstep.server.lanes import Lane
 from fewstep.server.request import ImageRequest, json_fields
@@ -32,6 +33,8 @@ MAX_EDIT_BYTES = 32 << 20
 # A client that stalls for longer would keep a place in the queue from others.
 CLIENT_SECONDS = 60
 _SPOOL_BYTES = 1 << 20
+# OpenAI's clients send a field for each item of a list, such as each timestep.
+_MAX_FIELDS = MAX_STEPS + 100
 _EDIT_FORMS = (
     "Send multipart/form-data with one file as image, at most one as mask, as ip_adapter_image and as each "
     "control_image[NAME], and the other fields as text; "
@@ -63,7 +66,7 @@ async def _read(http: Request, cleanup: ExitStack) -> tuple[dict[str, object], F
 
 async def _read_form(http: Request, cleanup: ExitStack) -> tuple[dict[str, object], Files]:
     try:
-        form = await http.form(max_files=MAX_FILES, max_fields=64)
+        form = await http.form(max_files=MAX_FILES, max_fields=_MAX_FIELDS)
     except HTTPException as error:
         raise invalid(None, f"The form cannot be read ({error.detail.rstrip('.')}). {_EDIT_FORMS}") from None
     for _, value in form.multi_items():

@@ -5,6 +5,7 @@ import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from contextlib import ExitStack
+from functools import partial
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
@@ -76,19 +77,19 @@ class Exchange(Response):
 
     async def _answer(self, request: ImageRequest, files: Files) -> bytes:
         """Send the answer but for its end, which is returned: the log has its line before the client is done."""
-        service, loop, frames = self._service, asyncio.get_running_loop(), asyncio.Queue[Future[Picture]]()
+        service, loop, pictures = self._service, asyncio.get_running_loop(), asyncio.Queue[Future[Picture]]()
         await self._wait_for_the_model()
         decoded = await self._decode(request, files) if files else None
 
         def make_job() -> Job:
             settings = decoded or service.settings(request, files)
-            return service.job(request, settings, lambda frame: loop.call_soon_threadsafe(frames.put_nowait, frame))
+            return service.job(request, settings, partial(loop.call_soon_threadsafe, pictures.put_nowait))
 
         self._job = await asyncio.to_thread(make_job)
         service.batcher.submit(self._job)
         finished: list[Picture] = []
         while len(finished) < request.n:
-            picture = await asyncio.wrap_future(await frames.get())
+            picture = await asyncio.wrap_future(await pictures.get())
             if picture.preview is None:
                 finished.append(picture)
             if request.stream:

@@ -11,6 +11,7 @@ from fewstep import checks
 from fewstep.checks import Rule
 from fewstep.errors import brief
 from fewstep.request.keywords import Options
+from fewstep.request.options import Ignored
 from fewstep.request.settings import OPTIONS
 from fewstep.server.errors import invalid
 
@@ -19,7 +20,7 @@ MAX_PARTIAL_IMAGES = 8
 # Each value of a JSON list can take 20 times its length in memory, and no other thread runs while it is parsed.
 _MAX_COMMAS = 100_000
 # These steer OpenAI's own models and accounts. Clients send them, so they are taken and have no effect.
-IGNORED = {"model", "quality", "style", "complexity", "input_fidelity", "moderation", "user", "safety_identifier"}
+_OPENAI_ONLY = {"model", "quality", "style", "complexity", "input_fidelity", "moderation", "user", "safety_identifier"}
 
 _SIZE = Annotated[str, Meta(pattern=r"^(auto|\d{1,6}x\d{1,6})\Z")]
 # OpenAI's fields, and then the library's options. The pipeline checks what depends on the model.
@@ -47,11 +48,22 @@ class ImageRequest(NamedTuple):
     stream: bool = False
     partial_images: int = 0
 
+    @property
+    def ignored(self) -> list[Ignored]:
+        unused = []
+        if self.partial_images and not self.stream:
+            unused.append(Ignored("partial_images", "previews are sent only with stream"))
+        if self.output_compression != 100 and self.output_format == "png":
+            unused.append(Ignored("output_compression", "it is for jpeg and webp"))
+        return unused
+
     @classmethod
     def of(cls, fields: Mapping[str, object]) -> Self:
         """Check fields, whose values may be text, as in a form. A null one takes its default."""
         given = {
-            name: _checked(name, value) for name, value in fields.items() if value is not None and name not in IGNORED
+            name: _checked(name, value)
+            for name, value in fields.items()
+            if value is not None and name not in _OPENAI_ONLY
         }
         own = {name: given.pop(name) for name in cls._fields if name in given}
         if own.get("size", "auto") != "auto":

@@ -1,4 +1,4 @@
-"""From a request to encoded pictures. The front ends differ only in how they carry the two."""
+"""From a request to encoded pictures. HTTP, Ray and Triton all use this."""
 
 import io
 import math
@@ -12,17 +12,19 @@ from PIL import Image
 from fewstep.bundle import Bundle
 from fewstep.errors import RequestError
 from fewstep.io.images import flattened
+from fewstep.manifest.engines import Size
+from fewstep.manifest.model import References
 from fewstep.pipeline import Pipeline, load
 from fewstep.presets import presets_for
 from fewstep.request.adapters import STEERING_OPTIONS, require_adapters
 from fewstep.request.edit import Edit
 from fewstep.request.keywords import Options
 from fewstep.request.options import Ignored
-from fewstep.request.references import reference_size
+from fewstep.request.references import reference_size, require_readable
 from fewstep.request.settings import Settings, ignored, resolve
 from fewstep.result import Truncation
 from fewstep.sampling.catalog import samplers_for
-from fewstep.server.batcher import Batcher, Frame, Job
+from fewstep.server.batcher import Batcher, Job, Rendered
 from fewstep.server.config import Config
 from fewstep.server.errors import ApiError, invalid
 from fewstep.server.lanes import Lanes
@@ -36,14 +38,14 @@ from fewstep.server.warmup import warm_up
 
 # The options that cannot be checked until the files have been decoded.
 _NEED_PICTURES = {*Edit.options(), *STEERING_OPTIONS}
-# The files that do not give a result its size.
+# The files that never set the size of the result.
 _NO_SIZE = ("mask", "ip_adapter_image")
 
 
 class Picture(NamedTuple):
-    """A frame that has passed the safety check, as a file."""
+    """A picture or preview that has passed the safety check, as a file."""
 
-    picture: int
+    picture: int  # its place in the request
     seed: int
     size: tuple[int, int]
     file: bytes
@@ -122,10 +124,7 @@ class Service:
         options: Any = {name: value for name, value in request.options.items() if name not in _NEED_PICTURES}
         if request.size == "auto":
             if first := next((name for name in ("image", *sizes) if name in sizes and name not in _NO_SIZE), None):
-                size = (
-                    reference_size(references, manifest.latent.multiple, *sizes[first]) if references else sizes[first]
-                )
-                options["width"], options["height"] = self._own_size(first, *size)
+                options["width"], options["height"] = self._own_size(first, sizes[first], references)
         elif "image" in sizes:
             options["width"], options["height"] = self._in_patches(options["width"], options["height"])
         picture = self._checked(request.prompt, options)[0]
@@ -142,28 +141,29 @@ class Service:
         return pictures
 
     def job(self, request: ImageRequest, pictures: list[Settings], deliver: Callable[[Future[Picture]], object]) -> Job:
-        """Pass the safety check, and return a job for the batcher. Its pictures are delivered in order, as futures."""
+        """Run the safety check, and return a job for the batcher. Its pictures are delivered in order, as futures."""
         pipeline, first = self.pipeline.result(), pictures[0]
         self._safety.check(first)
         usage = self._meter.usage(first, edit=first.image is not None)
-        unused, transparent = ignored(self._bundle.manifest, first), first.transparent and request.background == "auto"
+        unused = ignored(self._bundle.manifest, first) + request.ignored
+        transparent = first.transparent and request.background == "auto"
 
-        def finish(frame: Frame | ApiError) -> Picture:
-            if isinstance(frame, ApiError):
-                raise frame
+        def finish(rendered: Rendered | ApiError) -> Picture:
+            if isinstance(rendered, ApiError):
+                raise rendered
             with self.metrics.stage("output").time():
-                settings, file = pictures[frame.picture], io.BytesIO()
-                image = frame.image if transparent else _opaque(frame.image)
+                settings, file = pictures[rendered.picture], io.BytesIO()
+                image = rendered.image if transparent else _opaque(rendered.image)
                 self._safety.check(settings, image)
                 options = {"compress_level": 1} if request.output_format == "png" else {}
                 image.save(file, request.output_format, quality=request.output_compression, **options)
-            if frame.preview is None:
+            if rendered.preview is None:
                 self.metrics.pictures(settings.plan).inc()
-            about = frame.preview, frame.truncated, usage, settings.plan, unused, transparent
-            return Picture(frame.picture, settings.seed, image.size, file.getvalue(), *about)
+            about = rendered.preview, rendered.truncated, usage, settings.plan, unused, transparent
+            return Picture(rendered.picture, settings.seed, image.size, file.getvalue(), *about)
 
-        def encode(frame: Frame | ApiError) -> None:
-            deliver(self._encoders.submit(finish, frame))
+        def encode(rendered: Rendered | ApiError) -> None:
+            deliver(self._encoders.submit(finish, rendered))
 
         batch_size = min(pipeline.batch_size(first), self.config.max_batch)
         return Job(pictures, pipeline.batch_key(first), batch_size, request.partial_images * request.stream, encode)
@@ -173,20 +173,27 @@ class Service:
         first = pictures[0]
         steps, stored = first.num_inference_steps, [each.num_inference_steps for each in self._defaults.values()]
         if steps > config.max_steps and steps not in stored:  # the operator's own defaults may be more
-            message = f"num_inference_steps is {steps}; this server takes at most {config.max_steps}."
-            raise invalid("num_inference_steps", message)
+            param = next((name for name in ("timesteps", "sigmas") if name in options), "num_inference_steps")
+            raise invalid(param, f"{param} asks for {steps} steps; this server takes at most {config.max_steps}.")
         if first.width * first.height > config.max_pixels:
             message = f"size is {first.width}x{first.height}; this server makes at most {config.max_pixels:,} pixels."
             raise invalid("size", message)
         return pictures
 
-    def _in_patches(self, width: int, height: int) -> tuple[int, int]:
+    def _in_patches(self, width: int, height: int) -> Size:
         multiple = self._bundle.manifest.latent.multiple
         return width + -width % multiple, height + -height % multiple
 
-    def _own_size(self, name: str, width: int, height: int) -> tuple[int, int]:
-        """Return an image's size in whole patches, or refuse one that cannot be served at its own size."""
-        (across, down), reasons = self._in_patches(width, height), []
+    def _own_size(self, name: str, own: Size, references: References | None) -> Size:
+        """Return the size that a file gives a result, or refuse one that cannot be served at that size."""
+        manifest, reasons = self._bundle.manifest, []
+        if name != "image":  # a ControlNet's map
+            across, down = (side - side % manifest.latent.multiple for side in own)
+        elif references:
+            across, down = reference_size(references, manifest.latent.multiple, *own)
+            require_readable(manifest, name, across, down)
+        else:
+            across, down = self._in_patches(*own)
         # EXIF may turn the picture, and a PNG may keep its EXIF after the pixels, so either way up will do.
         for size in (across, down), (down, across):
             try:
@@ -194,7 +201,7 @@ class Service:
                 return size
             except (ApiError, RequestError) as error:
                 reasons.append(str(error))
-        raise invalid(name, f"{name} is {width}x{height}, so give a size to resize it. At its own, {reasons[0]}")
+        raise invalid(name, f"{name} is {own[0]}x{own[1]}, so give a size to resize it. At its own, {reasons[0]}")
 
     def _load(self) -> Pipeline:
         started, config = time.monotonic(), self.config

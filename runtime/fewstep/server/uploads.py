@@ -44,8 +44,10 @@ def images_in(values: Mapping[str, T]) -> list[T]:
 def take_files(fields: dict[str, object]) -> Iterator[tuple[str, bytes]]:
     """Take the pictures out of a JSON request's fields, and yield each under its name in a form."""
     images, controls = fields.pop("images", None), fields.pop("control_image", None)
-    if images is not None and not (isinstance(images, list) and 0 < len(images) <= MAX_FILES):
+    if images is not None and not (isinstance(images, list) and images):
         raise invalid("images", f"images is {brief(images)}; it must be a list of pictures, as in [{DATA_URL}].")
+    if images and len(images) > MAX_FILES:
+        raise invalid("images", f"images has {len(images):,} pictures, more than any model reads. Give fewer.")
     references = {
         **{image_name(index): image for index, image in enumerate(images or ())},
         **{name: fields.pop(name, None) for name in ("mask", "ip_adapter_image")},
