@@ -30,7 +30,7 @@ from fewstep.stages.executor import Executor
 Callback = Callable[[Step], object]
 Prompts = str | Sequence[str] | None
 
-# With the text encoders. Other graphs are for only some requests, and load on first use.
+# `load` loads these and the text encoders. Only some requests need the other graphs, which load on first use.
 _ALWAYS_RUN = ("conditioning", "denoiser", "step", "decoder")
 
 
@@ -188,9 +188,9 @@ class Pipeline:
                 pictures = [dataclasses.replace(picture, plan=None) for picture in pictures]
         steps = len(plan_for(self.bundle, pictures[0]).evaluations)
         for controlnet in pictures[0].control_image:
-            pictures[0].controlled_steps(controlnet, steps)
+            pictures[0].controlled_steps(controlnet, steps)  # raises if there are none
         self.stages.encoder.check(pictures)
-        self.batch_size(pictures[0])
+        self.batch_size(pictures[0])  # raises if no engine takes this size
         return pictures
 
     def batch_key(self, picture: Settings) -> Hashable:

@@ -21,7 +21,7 @@ class Opened(NamedTuple):
 
 
 def presets_for(bundle: Bundle, precision: str | None, plan: str | None, *, exact: bool) -> list[Preset]:
-    """Return what to try, in order: the bundle's presets and then the exact picture, but for what the caller names."""
+    """Return the presets to try, in order, ending with one for any device. A given precision or plan overrides them."""
     manifest = bundle.manifest
     if exact:
         if plan or precision not in (None, manifest.precision):
@@ -32,7 +32,7 @@ def presets_for(bundle: Bundle, precision: str | None, plan: str | None, *, exac
         precision, plan = manifest.precision, ""
     bundle.graphs(precision)
     presets = [*manifest.presets, Preset(precision or bundle.precisions[0], None, None)]
-    if named := precision or manifest.packed:  # it runs whether or not it is the faster
+    if named := precision or manifest.packed:  # it runs on any device, even where it is slower
         presets = [replace(preset, device=None) for preset in presets if preset.precision == named]
     last = next(at for at, preset in enumerate(presets) if preset.device is None)
     return [each if plan is None else replace(each, plan=plan or None, psnr=None) for each in presets[: last + 1]]
@@ -59,7 +59,7 @@ def _open(bundle: Bundle, preset: Preset, backend: str, device: str | None) -> O
     if backend == "tensorrt":
         bundle.require_trust()
     files = bundle.files(preset.precision)
-    # `auto` would have taken the engines.
+    # Where `auto` passes over a bundle's engines because they are not trusted, the user is told so.
     distrust = bundle.distrust if backend == "auto" and resolve_device(device, files.precision) != "cpu" else None
     try:
         opened = open_backend(backend, device, files)

@@ -27,8 +27,8 @@ from fewstep.stages.references import encode_references
 
 OutputType = Literal["pil", "np", "latent", "device"]
 STAGES = ("encode", "condition", "denoise", "decode")
-# The most work that is queued ahead of the device, beyond one step. It is what cancelling wastes, and how early a
-# watcher hears of a step. A loop that is shorter than this is queued whole.
+# How far the host may run ahead of the device, beyond one step. That bounds the work that cancelling wastes, and how
+# early a step is reported. A loop that is shorter than this is queued whole.
 LEAD_SECONDS = 0.25
 
 
@@ -36,6 +36,7 @@ class Run:
     """Iterate over it for each `Step`, and call `finish` for the result.
 
     It holds the device from a batch's first step to its last, so close a run that you leave, as `with` does.
+    Only one thread at a time may use it.
     """
 
     def __init__(self, work: "Work") -> None:
@@ -93,7 +94,7 @@ class Work:
                 with closing(stages.executor.backend.stopwatch()) as stopwatch:
                     yield from self._batch(range(first, min(first + self.batch_size, count)), stopwatch)
                 if first + self.batch_size >= count and self._on_device:
-                    images, latents = self._hand_over()
+                    images, latents = self._device_outputs()
         if not self._on_device:
             images, latents = self._host_images(), np.concatenate(self._latents)
         unused = list(dict.fromkeys(each for picture in self.pictures for each in ignored(stages.manifest, picture)))
@@ -104,7 +105,7 @@ class Work:
     def _on_device(self) -> bool:
         return self.output_type in ("latent", "device")
 
-    def _hand_over(self) -> tuple[Any, Any]:
+    def _device_outputs(self) -> tuple[Any, Any]:
         backend = self.stages.executor.backend
         latents = backend.to_dlpack(backend.concat(self._latents))
         return backend.to_dlpack(backend.concat(self._pixels)) if self._pixels else latents, latents
@@ -145,15 +146,15 @@ class Work:
 
         executor.together = ["denoiser", *steering.graphs]
         trajectory = Trajectory(executor, conditioning, steering, plans, noise, images)
-        shape = trajectory.latents.shape, plans[0].guided, *steering.graphs, *(x.shape for x in references.values())
-        yield from self._denoise(trajectory, steering, timesteps, batch, stages.step_seconds.get(shape, math.inf))
+        workload = trajectory.latents.shape, plans[0].guided, *steering.graphs, *(x.shape for x in references.values())
+        yield from self._denoise(trajectory, steering, timesteps, batch, stages.step_seconds.get(workload, math.inf))
         end_stage([("denoiser", trajectory.checksum)])
 
         self._decode(trajectory.latents, pictures)
         end_stage()
 
         seconds = dict(zip(STAGES, stopwatch.intervals(), strict=True))
-        stages.step_seconds[shape] = seconds["denoise"] / len(timesteps)
+        stages.step_seconds[workload] = seconds["denoise"] / len(timesteps)
         for name in STAGES:
             self._timings[name] += seconds[name]
         self._truncated += [
@@ -167,7 +168,8 @@ class Work:
         self, trajectory: Trajectory, steering: Steering, timesteps: Sequence[float], batch: range, step_seconds: float
     ) -> Iterator[Step]:
         stages, executor, pictures = self.stages, self.stages.executor, self.pictures[batch.start : batch.stop]
-        # A step that the caller keeps holds no device memory, and cannot reach the device out of its turn.
+        # A `Step` reaches the trajectory only through this, which is emptied after it. So an old one holds no device
+        # memory, and cannot use the device during another request's turn.
         live: list[tuple[int, Trajectory]] = []
 
         def current(index: int, grace: int = 0) -> Trajectory:

@@ -13,7 +13,7 @@ from fewstep.request.canvas import SIDES, checked_side, side_range
 from fewstep.request.edit import MAX_STRETCH
 from fewstep.request.options import Values
 
-# An IP-Adapter's picture is cut to this before it is scaled, or a very long one would become huge.
+# An IP-Adapter's picture is cropped to this aspect ratio before it is scaled, or a thin one would become huge.
 _MAX_ASPECT = 16
 
 

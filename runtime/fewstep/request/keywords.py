@@ -26,11 +26,11 @@ class Options(TypedDict, total=False):
     prompt_embeds: ArrayLike | Sequence[ArrayLike] | None
     """In place of a prompt, from diffusers' `encode_prompt`."""
     pooled_prompt_embeds: ArrayLike | Sequence[ArrayLike] | None
-    """With those, for models that read them."""
+    """With `prompt_embeds`, in SDXL, SD3 and FLUX.1."""
     negative_prompt_embeds: ArrayLike | Sequence[ArrayLike] | None
     """In place of a negative prompt."""
     negative_pooled_prompt_embeds: ArrayLike | Sequence[ArrayLike] | None
-    """With those."""
+    """With `negative_prompt_embeds`."""
     class_labels: int | Sequence[int] | None
     """The class to draw, for a model that has classes. By default the seed picks one."""
     clip_skip: int | None

@@ -17,7 +17,7 @@ Floats = NDArray[np.float32]
 
 
 class BatchNoise:
-    """A batch's noise, drawn in diffusers' order. There too, given latents stand in for a draw that is not made."""
+    """A batch's noise, drawn in diffusers' order. As there, the starting noise is not drawn if it is given."""
 
     def __init__(self, manifest: Manifest, pictures: Sequence[Settings], start: Floats | None) -> None:
         latent, first = manifest.latent, pictures[0]

@@ -46,9 +46,13 @@ class Prompt(OptionRecord):
         any_plan=True,
     )
     prompt_embeds: Array | None = _embeds("prompt_embeds", 2, "In place of a prompt, from diffusers' `encode_prompt`.")
-    pooled_prompt_embeds: Array | None = _embeds("pooled_prompt_embeds", 1, "With those, for models that read them.")
+    pooled_prompt_embeds: Array | None = _embeds(
+        "pooled_prompt_embeds", 1, "With `prompt_embeds`, in SDXL, SD3 and FLUX.1."
+    )
     negative_prompt_embeds: Array | None = _embeds("negative_prompt_embeds", 2, "In place of a negative prompt.")
-    negative_pooled_prompt_embeds: Array | None = _embeds("negative_pooled_prompt_embeds", 1, "With those.")
+    negative_pooled_prompt_embeds: Array | None = _embeds(
+        "negative_pooled_prompt_embeds", 1, "With `negative_prompt_embeds`."
+    )
     class_labels: int | None = option(
         checks.whole(0),
         "The class to draw, for a model that has classes. By default the seed picks one.",

@@ -176,7 +176,7 @@ def _count_sigmas(trained: Schedule, sampler: str, sigmas: tuple[float, ...]) ->
             raise invalid("sigmas", sigmas, "they must be at most 1 and stay above 0, which is added last")
         return len(sigmas)
     if len(sigmas) < 2:
-        raise invalid("sigmas", sigmas, "a UNet's end with the level that the last step reaches. Add a 0")
+        raise invalid("sigmas", sigmas, "for a UNet they must include the level that the last step reaches. Add a 0")
     return len(sigmas) - 1
 
 

@@ -5,9 +5,9 @@ from typing import NamedTuple
 from fewstep.io.arrays import Array
 
 MAX_SEQUENCE_LENGTH = 512
-# Of CLIP's 77 tokens each. Engines reserve memory for this many.
+# The most chunks of 77 CLIP tokens in a weighted prompt. Engines reserve memory for this many.
 MAX_CHUNKS = 16
-# A masked encoder reads a whole number of these, as Z-Image does. So XLA compiles few lengths.
+# An encoder with an attention mask reads a multiple of this many tokens, as Z-Image does, so XLA compiles few lengths.
 TOKEN_BLOCK = 32
 # In the order of the text encoders that read them.
 PROMPTS = ("prompt", "prompt_2", "prompt_3")

@@ -100,6 +100,7 @@ def with_strides(_: BetaSchedule, levels: list[NoiseLevel]) -> list[NoiseLevel]:
 
 
 def with_second_level_twice(trained: BetaSchedule, levels: list[NoiseLevel]) -> list[NoiseLevel]:
+    """PNDM evaluates there once to correct its first step, and once to take its second."""
     levels = with_strides(trained, levels)
     return [*levels[:2], *levels[1:]] if len(levels) > 2 else levels
 

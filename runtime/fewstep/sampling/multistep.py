@@ -38,8 +38,8 @@ def dpmpp(model: Recorder, levels: Sequence[NoiseLevel], *, third_order: bool = 
         if len(used := _usable(history, order, h)) > 1:
             estimate += _dpmpp_correction(used, h, sde=sde, midpoint=solver.kind != "heun")
         decay = math.exp(-h) if sde else 1.0
-        kept = then.sigma / now.sigma * decay
-        x = kept * x + (1 - then.sigma - kept * (1 - now.sigma)) * estimate
+        x_weight = then.sigma / now.sigma * decay
+        x = x_weight * x + (1 - then.sigma - x_weight * (1 - now.sigma)) * estimate
         if sde:
             x += then.sigma * math.sqrt(max(0, 1 - decay**2)) * model.noise()
     return _final(model, x, levels[-1])
@@ -71,8 +71,8 @@ def unipc(model: Recorder, levels: Sequence[NoiseLevel]) -> Mix:
         if model.recipe.steps - left - 1 not in solver.uncorrected:
             x += correction + share * clean
         history, h = _recent(history, now, clean), then.log_snr - now.log_snr
-        kept = then.sigma / now.sigma
-        x, correction, share = kept * x + (1 - kept) * clean, Mix({}), 0.0
+        x_weight = then.sigma / now.sigma
+        x, correction, share = x_weight * x + (1 - x_weight) * clean, Mix({}), 0.0
         if used := _usable(history, min(solver.order, left) if solver.lower_order_final else solver.order, h):
             places = np.array([(each.log_snr - now.log_snr) / h for each in used[1:]] + [1.0])
             slopes = [1 / place * (each.value - clean) for each, place in zip(used[1:], places, strict=False)]

@@ -44,7 +44,7 @@ class Recorder:
         return 1 / self.scale(sigma) * stored, self.velocity(stored, output, sigma)
 
     def predict(self, scaled: Mix, timestep: float, sigma: float) -> tuple[Mix, Mix]:
-        """The same on the network's terms: return its input as one stored term, and its guided output."""
+        """As `evaluate`, at the network's own scale: return its input as one stored term, and its guided output."""
         index, recipe = len(self._calls), self.recipe
         self._calls.append(call := _Call(scaled, timestep, sigma))
         stored = Mix.of("latent", index)

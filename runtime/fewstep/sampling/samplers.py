@@ -18,7 +18,7 @@ def euler(model: Recorder, levels: Sequence[NoiseLevel]) -> Mix:
     for now, then in pairwise(levels):
         x, velocity = model.evaluate(x, now.timestep, now.sigma)
         x = x + (then.sigma - now.sigma) * velocity
-    return _without_decay(x, levels[-1])
+    return _at_unit_signal(x, levels[-1])
 
 
 def euler_ancestral(model: Recorder, levels: Sequence[NoiseLevel]) -> Mix:
@@ -27,17 +27,17 @@ def euler_ancestral(model: Recorder, levels: Sequence[NoiseLevel]) -> Mix:
     for now, then in pairwise(levels):
         x, velocity = model.evaluate(x, now.timestep, now.sigma)
         clean, noise = x - now.sigma * velocity, x + (1 - now.sigma) * velocity
-        kept = _noise_kept(now, then)
-        x = (1 - then.sigma) * clean + then.sigma * (kept * noise + math.sqrt(1 - kept**2) * model.noise())
-    return _without_decay(x, levels[-1])
+        rho = _noise_correlation(now, then)
+        x = (1 - then.sigma) * clean + then.sigma * (rho * noise + math.sqrt(1 - rho**2) * model.noise())
+    return _at_unit_signal(x, levels[-1])
 
 
-def _noise_kept(now: NoiseLevel, then: NoiseLevel) -> float:
+def _noise_correlation(now: NoiseLevel, then: NoiseLevel) -> float:
     """How much of the noise at one level comes from the level before, in ancestral sampling."""
     return math.exp(now.log_snr - then.log_snr) if then.sigma < now.sigma else 1.0
 
 
-def _without_decay(x: Mix, level: NoiseLevel) -> Mix:
+def _at_unit_signal(x: Mix, level: NoiseLevel) -> Mix:
     """Where noise is left, diffusers' Euler and Heun schedulers give the whole clean latent plus that noise."""
     return 1 / (1 - level.sigma) * x
 
@@ -57,7 +57,7 @@ def lcm(model: Recorder, levels: Sequence[NoiseLevel]) -> Mix:
 
 
 def consistency(model: Recorder, levels: Sequence[NoiseLevel]) -> Mix:
-    """The same algorithm for a model whose output already has its boundary condition, at the last level."""
+    """As `lcm`, for a model whose scalings already hold the boundary condition. Its least noise is the last level."""
     assert isinstance(model.trained, ConsistencySchedule)
     x, least = model.start(), levels[-1].ratio
     for now, then in pairwise(levels):
@@ -94,7 +94,7 @@ def heun(model: Recorder, levels: Sequence[NoiseLevel]) -> Mix:
             share = (1 - then.sigma) / (1 - now.sigma) if isinstance(model.trained, BetaSchedule) else 1.0
             velocity = velocity + share / 2 * (ahead - velocity)
         x = x + (then.sigma - now.sigma) * velocity
-    return _without_decay(x, levels[-1])
+    return _at_unit_signal(x, levels[-1])
 
 
 def _evaluate_clipped(model: Recorder, x: Mix, level: NoiseLevel) -> tuple[Mix, Mix]:
@@ -113,7 +113,7 @@ def ddim(model: Recorder, levels: Sequence[NoiseLevel]) -> Mix:
         # As in diffusers, clipping leaves the estimate of the noise as it was.
         change = (1 - target) * (model.clipped(clean) - clean)
         if model.recipe.eta:
-            fresh = model.recipe.eta * math.sqrt(1 - _noise_kept(now, NoiseLevel(target, 0.0)) ** 2)
+            fresh = model.recipe.eta * math.sqrt(1 - _noise_correlation(now, NoiseLevel(target, 0.0)) ** 2)
             noise = clean + model.velocity(x, output, now.sigma)
             change += target * ((math.sqrt(1 - fresh**2) - 1) * noise + fresh * model.noise())
         x = _ddim_step(model, x, output, now.sigma, target) + model.scale(target) * change
@@ -131,8 +131,8 @@ def tcd(model: Recorder, levels: Sequence[NoiseLevel]) -> Mix:
             continue
         # diffusers rounds this product down in fp32.
         past = level_at(model.trained, math.floor(np.float32(1 - model.recipe.eta) * np.float32(then.timestep))).sigma
-        kept = min(1.0, (1 - then.sigma) * model.scale(then.sigma) / ((1 - past) * model.scale(past)))
-        x = kept * _ddim_step(model, x, output, now.sigma, past) + math.sqrt(1 - kept**2) * model.noise()
+        signal = min(1.0, (1 - then.sigma) * model.scale(then.sigma) / ((1 - past) * model.scale(past)))
+        x = signal * _ddim_step(model, x, output, now.sigma, past) + math.sqrt(1 - signal**2) * model.noise()
     return x
 
 

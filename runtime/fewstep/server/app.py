@@ -25,7 +25,7 @@ _PAGE_POLICY = "default-src 'self'; img-src data:; base-uri 'none'; form-action 
 
 def create_app(service: Service, access: Access) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
-    held: set[Exchange] = set()
+    held: set[Exchange] = set()  # the requests that count toward max_queue
     generation_bytes = MAX_EDIT_BYTES if service.takes_pictures else MAX_JSON_BYTES
 
     def guarded(inner: ASGIApp) -> ASGIApp:

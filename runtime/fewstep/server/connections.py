@@ -1,4 +1,4 @@
-"""Limits on connections that have no request under way. uvicorn keeps these for good once a byte has arrived."""
+"""Limits on connections that have no request under way. uvicorn keeps these forever once a byte has arrived."""
 
 import asyncio
 import sys

@@ -32,7 +32,7 @@ class Meter:
     def __init__(self, bundle: Bundle) -> None:
         first, latent = bundle.manifest.encoders[:1], bundle.manifest.latent
         self._tokenizers = [Tokenizer.from_file(str(bundle.path(encoder.tokenizer))) for encoder in first]
-        self._patch_pixels = (latent.scale * latent.patch) ** 2
+        self._patch_pixels = latent.multiple**2
 
     def usage(self, picture: Settings, *, edit: bool) -> Usage:
         texts = [text for text in (picture.prompt, picture.negative_prompt) if text]

@@ -12,11 +12,9 @@ from fewstep.manifest import Manifest
 from fewstep.manifest.model import Latent
 from fewstep.manifest.wiring import FromEdit
 from fewstep.request.frames import Frame, LatentFrame
-from fewstep.request.latents import BatchNoise, reads_image
+from fewstep.request.latents import BatchNoise, Floats, reads_image
 from fewstep.request.settings import Settings
 from fewstep.stages.executor import Executor
-
-Floats = NDArray[np.float32]
 
 
 class EncodedImages(NamedTuple):
@@ -118,8 +116,8 @@ class Autoencoder:
         return self._executor.backend.upload(mean if noise is None else mean + np.exp(0.5 * log_variance) * noise)
 
     def _sample(self, pixels: Tensor, noise: Floats | None, picture: Settings, visible: Floats | None) -> Tensor:
-        """Stay on the device where the graph allows. Pixels are erased where `visible` is 0."""
-        # Split into cells, the picture has the dimensions that every other graph has.
+        """Return the latents of pixels, which are erased where `visible` is 0. They stay on the device if they can."""
+        # A cell is the pixels of one latent. Split so, a picture's axes are the latent's, as in every other graph.
         scale = self._latent.scale
         grid = pixels.shape[0], picture.height // scale, scale, picture.width // scale
         cells = self._executor.backend.reshape(pixels, (*grid, scale * 3))
@@ -166,7 +164,7 @@ def padded(array: NDArray[np.uint8], picture: Settings) -> NDArray[np.uint8]:
 def _tiled(run: Callable[[slice, slice], Floats], cells: Sequence[int], latent: Latent, scale: int) -> Floats:
     """Work on tiles that overlap by a quarter, and fade each into the ones above and to its left, as diffusers does."""
     tile, stride = latent.tile, latent.tile_starts(0).step
-    kept, overlap = stride * scale, (tile - stride) * scale
+    core, overlap = stride * scale, (tile - stride) * scale
     bands: list[Floats] = []
     above: list[Floats] = []
     for top in latent.tile_starts(cells[0]):
@@ -178,7 +176,7 @@ def _tiled(run: Callable[[slice, slice], Floats], cells: Sequence[int], latent: 
             if row:
                 _fade(row[-1], piece, overlap)
             row.append(piece)
-        bands.append(np.concatenate([piece[:, :, :kept, :kept] for piece in row], 3))
+        bands.append(np.concatenate([piece[:, :, :core, :core] for piece in row], 3))
         above = row
     return np.concatenate(bands, 2)
 

@@ -14,7 +14,7 @@ from fewstep.request.latents import Floats
 from fewstep.request.settings import Settings
 from fewstep.stages.autoencoder import Autoencoder, padded
 from fewstep.stages.conditioning import Conditioning
-from fewstep.stages.executor import Executor
+from fewstep.stages.executor import Checksum, Executor
 
 # People try many prompts and seeds on one map. SDXL's embedding of it takes 10 MB.
 CACHED_PICTURES = 8
@@ -27,7 +27,7 @@ class Hints:
         self._manifest, self._executor, self._autoencoder = manifest, executor, autoencoder
         self._cache: dict[tuple[object, ...], Tensor | Floats] = {}
         self.keeps_all = False  # for a tool that comes back to a fixed set of pictures
-        # With guidance and without, since a plan may have steps of both kinds.
+        # The residuals of a step with no ControlNet. Two are cached, since a plan may mix guided and unguided steps.
         self.zeros = functools.lru_cache(2)(lambda shape, dtype: executor.backend.upload(np.zeros(shape, dtype)))
 
     def of(self, pictures: Sequence[Settings], noise: Mapping[str, Floats]) -> dict[str, Tensor]:
@@ -68,8 +68,8 @@ class Hints:
 
 class _Control(NamedTuple):
     conditioning: Conditioning
-    hint: Tensor  # for both branches
-    scales: list[float]  # likewise
+    hint: Tensor  # the pictures' rows, and the same again for the unconditional branch
+    scales: list[float]  # for the same rows
     steps: set[int]
 
 
@@ -105,7 +105,7 @@ class Steering:
 
     @property
     def graphs(self) -> list[str]:
-        """Those that take turns with the denoiser."""
+        """The ControlNets' graphs that run beside the denoiser."""
         return [control_graph(name, "controlnet") for name in self._controls]
 
     def feeds(self, evaluation: int, rows: range, latents: Tensor) -> dict[str, Tensor]:
@@ -122,8 +122,8 @@ class Steering:
             residuals = self._zeros((1, len(rows), int(spec.shape[2]), *latents.shape[2:]), spec.numpy_dtype)
         return self._mixes[names, rows] | {self._inputs["residuals"]: residuals}
 
-    def take_checksums(self) -> list[tuple[str, Tensor]]:
-        """Return those of the graphs that have run since this was last called."""
+    def take_checksums(self) -> list[Checksum]:
+        """Return the checksums of the graphs that have run since this was last called."""
         taken, self._checksums = self._checksums, []
         return taken
 

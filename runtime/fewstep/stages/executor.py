@@ -23,17 +23,17 @@ class Executor:
     def __init__(self, backend: Backend, graphs: Mapping[str, Graph], *, low_memory: bool = False) -> None:
         self.backend, self.graphs, self.low_memory = backend, graphs, low_memory
         self.loaded: dict[str, Program] = {}
-        self.together: Collection[str] = ()  # graphs that take turns at every step
+        self.together: Collection[str] = ()  # graphs that all run at every step, so low-memory mode holds them all
         self.unchecked: list[Checksum] = []  # those of the batch that is on the device
         self._hook: Hook | None = None
 
     def program(self, name: str) -> Program:
-        """Load a graph if need be. In low-memory mode it first unloads those with weights that it can do without."""
+        """Load a graph if need be. In low-memory mode it first unloads the others that have weights."""
         if name not in self.loaded:
             if self.low_memory and self.graphs[name].weights:
                 self.require_finite()  # waits until their work is done, and their memory free
-                kept = self.together if name in self.together else ()
-                self.unload([other for other in self.loaded if self.graphs[other].weights and other not in kept])
+                needed = self.together if name in self.together else ()
+                self.unload([other for other in self.loaded if self.graphs[other].weights and other not in needed])
             self.loaded[name] = self.backend.load(self.graphs[name])
         return self.loaded[name]
 

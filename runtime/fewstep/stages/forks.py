@@ -1,4 +1,4 @@
-"""A forked child has none of a back end's threads. Using or freeing what it inherited would wait for them for good."""
+"""A forked child has none of a back end's threads. Using or freeing what it inherited would wait for them forever."""
 
 import ctypes
 import os
@@ -36,11 +36,11 @@ def require_startable() -> None:
             raise FewstepError(f"This process was forked after {name} had started, which cannot run here. {_WAY_OUT}")
 
 
-def _keep_for_good() -> None:
+def _never_free_inherited() -> None:
     for executor in _open:
         _inherited.append(executor)
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(executor))  # or the interpreter would free it as it exits
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_keep_for_good)
+    os.register_at_fork(after_in_child=_never_free_inherited)

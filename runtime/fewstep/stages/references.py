@@ -18,7 +18,8 @@ def encode_references(
 ) -> dict[RequestValue, NDArray[Any]]:
     """Return the tokens for each picture and then for its unconditional branch, and the positions that all share.
 
-    A position is the number of a reference, from 1, and a row and a column. A spare token ends both.
+    A position is the number of a reference, from 1, and a row and a column. Both end in a spare token, so that
+    they are not empty when there are no references.
     """
     if manifest.editing.references is None:
         return {}

@@ -58,7 +58,7 @@ class Tokenizers:
                 tokens[encoder.name] = tokenizer.weighted(sections, length)
             elif "hidden" in self._manifest.graphs[encoder.name].outputs:
                 chunked[encoder] = tokenizer.chunked(sections, length)
-                self._require_room(param, len(chunked[encoder].ids), length)
+                self._require_few_enough(param, len(chunked[encoder].ids), length)
             else:  # only the first chunk's summary is read
                 tokens[encoder.name] = tokenizer.chunked(sections, length, most=1)
         # The denoiser reads these side by side, so one that has a shorter prompt gets empty chunks.
@@ -69,12 +69,12 @@ class Tokenizers:
             tokens[encoder.name] = Tokens(ids, weights, "")
         return tokens
 
-    def _require_room(self, param: str, chunks: int, length: int) -> None:
-        if chunks > (room := clip_lengths(self._manifest)[1] // length):
+    def _require_few_enough(self, param: str, chunks: int, length: int) -> None:
+        if chunks > (most := clip_lengths(self._manifest)[1] // length):
             way_out = "Shorten it, or use fewer BREAKs"
-            if room < chunks <= MAX_CHUNKS:
+            if most < chunks <= MAX_CHUNKS:
                 way_out = f"It is from fewstep 0.2.0: export it again for up to {MAX_CHUNKS}, or shorten the prompt"
-            message = f"{param} makes {chunks} chunks of {length - 2} tokens, and this bundle takes {room}. {way_out}."
+            message = f"{param} makes {chunks} chunks of {length - 2} tokens, and this bundle takes {most}. {way_out}."
             raise RequestError(message, param=param)
 
 
@@ -101,26 +101,26 @@ class Tokenizer:
     def __call__(self, text: str, length: int) -> Tokens:
         before, after = self._encoder.template
         text = before + text + after  # as in diffusers, a prompt that is too long loses the template's end first
-        tokens = self._first(text, self._words(self._tokenizer, [[Span(text, 1.0)]])[0], length)
+        tokens = self._truncated(text, self._words(self._tokenizer, [[Span(text, 1.0)]])[0], length)
         return tokens._replace(truncated=tokens.truncated.removesuffix(after.rstrip()) or tokens.truncated)
 
     def weighted(self, sections: Sections, length: int) -> Tokens:
         """Tokenize for an encoder that reads a prompt in one piece, in which BREAK means nothing."""
         words = [word for section in self._words(self._literal, sections) for word in section]
-        return self._first(_text_of(sections), words, length)
+        return self._truncated(_text_of(sections), words, length)
 
     def chunked(self, sections: Sections, length: int, most: int | None = None) -> Tokens:
         """Tokenize for an encoder that reads a prompt in chunks of `length`, of which `most` are kept."""
         *broken, last = self._words(self._literal, sections)
-        room, comma = length - len(self._start + self._end), self._tokenizer.token_to_id(",</w>")
+        slots, comma = length - len(self._start + self._end), self._tokenizer.token_to_id(",</w>")
         filled = [*broken, last] if last or not broken else broken  # a BREAK at the end starts no chunk
-        chunks = [chunk for words in filled for chunk in _wrapped(words, room, comma)]
+        chunks = [chunk for words in filled for chunk in _wrapped(words, slots, comma)]
         dropped = next((chunk for chunk in chunks[most:] if chunk), []) if most else []
         return self._padded(_text_of(sections), chunks[:most], length, dropped)
 
     @functools.cached_property
     def _literal(self) -> tokenizers.Tokenizer:
-        """To transformers "!" is CLIP-G's padding token. To the WebUI it is text, so both CLIPs cut a prompt alike."""
+        """To transformers "!" is CLIP-G's padding token. To the WebUI it is text, so both CLIPs chunk alike."""
         tokenizer = tokenizers.Tokenizer.from_str(self._tokenizer.to_str())
         tokenizer.encode_special_tokens = True
         return tokenizer
@@ -142,10 +142,10 @@ class Tokenizer:
                 offset += len(text)
         return found
 
-    def _first(self, text: str, words: Sequence[_Word], length: int) -> Tokens:
-        tokens, room = [token for word in words for token in word], length - len(self._start + self._end)
-        length = length if self._encoder.padded else whole_blocks(min(len(tokens), room))
-        return self._padded(text, [tokens[:room]], length, tokens[room:])
+    def _truncated(self, text: str, words: Sequence[_Word], length: int) -> Tokens:
+        tokens, slots = [token for word in words for token in word], length - len(self._start + self._end)
+        length = length if self._encoder.padded else whole_blocks(min(len(tokens), slots))
+        return self._padded(text, [tokens[:slots]], length, tokens[slots:])
 
     def _padded(self, text: str, chunks: Sequence[list[_Token]], length: int, dropped: list[_Token]) -> Tokens:
         ids, weights = (
@@ -167,18 +167,18 @@ def _text_of(sections: Sections) -> str:
     return "".join(span.text for spans in sections for span in spans)
 
 
-def _wrapped(words: Sequence[_Word], room: int, comma: int | None) -> list[list[_Token]]:
-    """Fill chunks of `room` tokens. A phrase that would be cut moves to the next chunk, if it began shortly before."""
+def _wrapped(words: Sequence[_Word], slots: int, comma: int | None) -> list[list[_Token]]:
+    """Fill chunks of `slots` tokens. A phrase that begins near a chunk's end and would be split moves to the next."""
     chunks: list[list[_Token]] = [[]]
     for word in words:
-        if len(full := chunks[-1]) == room:
-            ends = [at + 1 for at in range(max(0, room - COMMA_REACH), room) if full[at].id == comma]
-            end = ends[-1] if ends and word[0].id != comma else room
+        if len(full := chunks[-1]) == slots:
+            ends = [at + 1 for at in range(max(0, slots - COMMA_REACH), slots) if full[at].id == comma]
+            end = ends[-1] if ends and word[0].id != comma else slots
             chunks[-1:] = full[:end], full[end:]
-        if chunks[-1] and len(chunks[-1]) + len(word) > room:
+        if chunks[-1] and len(chunks[-1]) + len(word) > slots:
             chunks.append([])
         for token in word:
-            if len(chunks[-1]) == room:  # an embedding of more vectors than a chunk holds
+            if len(chunks[-1]) == slots:  # an embedding of more vectors than a chunk holds
                 chunks.append([])
             chunks[-1].append(token)
     return chunks
