@@ -5,7 +5,6 @@ import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from contextlib import ExitStack
-from functools import partial
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
@@ -83,7 +82,7 @@ class Exchange(Response):
 
         def make_job() -> Job:
             settings = decoded or service.settings(request, files)
-            return service.job(request, settings, partial(loop.call_soon_threadsafe, pictures.put_nowait))
+            return service.job(request, settings, lambda made: loop.call_soon_threadsafe(pictures.put_nowait, made))
 
         self._job = await asyncio.to_thread(make_job)
         service.batcher.submit(self._job)

@@ -174,7 +174,8 @@ class Service:
         steps, stored = first.num_inference_steps, [each.num_inference_steps for each in self._defaults.values()]
         if steps > config.max_steps and steps not in stored:  # the operator's own defaults may be more
             param = next((name for name in ("timesteps", "sigmas") if name in options), "num_inference_steps")
-            raise invalid(param, f"{param} asks for {steps} steps; this server takes at most {config.max_steps}.")
+            asked = f"is {steps}" if param == "num_inference_steps" else f"make {steps} steps"
+            raise invalid(param, f"{param} {asked}; this server takes at most {config.max_steps}.")
         if first.width * first.height > config.max_pixels:
             message = f"size is {first.width}x{first.height}; this server makes at most {config.max_pixels:,} pixels."
             raise invalid("size", message)
