@@ -13,6 +13,7 @@ import msgspec
 import numpy as np
 import pytest
 import torch
+from jax._src.cudnn import fused_attention_stablehlo
 from torch.nn import functional
 
 import fewstep
@@ -37,13 +38,16 @@ def cudnn_double(monkeypatch):
     """Return the count of keys in each call."""
     counts, attend = [], jax.nn.dot_product_attention
 
-    def double(query, key, value, *, implementation, **options):
+    def double(query, key, value, *, implementation=None, **options):
         assert query.dtype in (jnp.float16, jnp.bfloat16)
         counts.append(key.shape[1])
         outputs = attend(*(x.astype(np.float32) for x in (query, key, value)), **options)
-        return jax.tree.map(lambda x: x.astype(query.dtype), outputs)
+        if options.get("return_residual"):
+            return outputs[0].astype(query.dtype), outputs[1].swapaxes(1, 2)
+        return outputs.astype(query.dtype)
 
     monkeypatch.setattr(jax.nn, "dot_product_attention", double)
+    monkeypatch.setattr(fused_attention_stablehlo, "dot_product_attention", double)
     return counts
 
 
@@ -78,8 +82,20 @@ def test_spare_keys_change_no_attention(request, device, kernel, padded):
     inputs = [x.astype(np.float16) for x in (query, key, value + 2)]
     expected = functional.scaled_dot_product_attention(*(torch.tensor(x).double() for x in inputs))
     given = [jax.device_put(x.swapaxes(1, 2), jax.devices(device)[0]) for x in inputs]
-    mixed = jax.jit(functools.partial(kernel, keys=keys, scale=1 / 8))(*map(whole_tiles, given) if padded else given)
+    every_cast = {"xla_allow_excess_precision": False}
+    attend = jax.jit(functools.partial(kernel, keys=keys, scale=1 / 8), compiler_options=every_cast)
+    mixed = attend(*map(whole_tiles, given) if padded else given)
     np.testing.assert_allclose(mixed[:, :32].swapaxes(1, 2), expected, atol=6e-3)
+
+
+def test_jax_gives_cudnns_log_total_in_fp32(monkeypatch):
+    monkeypatch.setattr(fused_attention_stablehlo, "check_cudnn_version", lambda: 91000)
+    monkeypatch.setattr(fused_attention_stablehlo, "check_is_flash_attention", lambda *_, **__: None)
+    query, key = (jax.ShapeDtypeStruct((2, tokens, 3, 64), jnp.bfloat16) for tokens in (32, 128))
+    mixed, log_total = jax.eval_shape(
+        functools.partial(gpu_attention._cudnn_with_log_total, scale=1.0), query, key, key
+    )
+    assert (mixed.shape, log_total.shape, log_total.dtype) == (query.shape, (2, 32, 3), jnp.float32)
 
 
 def test_a_gpu_without_cudnns_attention_takes_only_fp32(models, monkeypatch):

@@ -75,11 +75,9 @@ def filled(query: Any, key: Any, value: Any, *, keys: int, scale: float) -> Any:
             return concat_pair(x, token.repeat(fillers, 1), axis=1)
         return lax.dynamic_update_slice_in_dim(x, token.repeat(fillers, 1), keys, 1)
 
-    mixed, log_total = _cudnn(
-        query, fill(key, mean), fill(value, jnp.zeros_like(mean)), scale=scale, return_residual=True
-    )
+    mixed, log_total = _cudnn_with_log_total(query, fill(key, mean), fill(value, jnp.zeros_like(mean)), scale)
     score = (query.astype(jnp.float32) * mean.astype(jnp.float32)).sum(3) * scale
-    gain = 1 / (1 - fillers * jnp.exp(score - log_total.astype(jnp.float32)))
+    gain = 1 / (1 - fillers * jnp.exp(score - log_total))
     return (mixed * gain[..., None]).astype(mixed.dtype)
 
 
@@ -100,6 +98,17 @@ def whole_tiles(x: Any, before: int = 0) -> Any:
 
 def _cudnn(query: Any, key: Any, value: Any, **options: Any) -> Any:
     return jax.nn.dot_product_attention(query, key, value, implementation="cudnn", **options)
+
+
+def _cudnn_with_log_total(query: Any, key: Any, value: Any, scale: float) -> tuple[Any, Any]:
+    """Also return the logarithm of each softmax's denominator, in fp32.
+
+    JAX's public function wraps this one, and rounds that to 16 bits. If it moves, the trial rejects its caller.
+    """
+    from jax._src.cudnn.fused_attention_stablehlo import dot_product_attention
+
+    mixed, log_total = dot_product_attention(query, key, value, scale=scale, return_residual=True)
+    return mixed, jnp.swapaxes(log_total, 1, 2)
 
 
 def _is_not_a_cache_miss(record: logging.LogRecord) -> bool:
