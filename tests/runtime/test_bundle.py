@@ -9,6 +9,7 @@ import pytest
 
 import fewstep
 from fewstep.bundle import Bundle, describe_file
+from fewstep.bundle.overview import overview
 from fewstep.io.storage import new_directory, replacing
 from fewstep.manifest.variants import Statistics
 
@@ -280,3 +281,7 @@ def test_a_graph_cannot_name_weights_outside_the_folder(bundle_copy, absolute):
 
         with pytest.raises(fewstep.FewstepError, match="clip_l"):
             build(bundle_copy, gpu="sm89")
+
+
+def test_onnxruntime_is_not_listed_for_a_bf16_bundle(models):
+    assert [each.backends for each in overview(Bundle(models.bundle("tiny", "bf16"))).deployments] == [("xla",)]

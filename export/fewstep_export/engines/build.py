@@ -10,11 +10,12 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import msgspec
+import numpy as np
 
 from fewstep import checks
 from fewstep.backends import gpus, resolve_device
 from fewstep.bundle import Bundle, describe_file
-from fewstep.errors import BackendError, BundleError, RequestError
+from fewstep.errors import BackendError, RequestError, invalid
 from fewstep.io.build_cache import Made, forget, made_once
 from fewstep.io.progress import progress_bar
 from fewstep.manifest import Graph, Manifest
@@ -72,13 +73,15 @@ def build(
     check: bool = True,
     progress: bool = False,
 ) -> BuildReport:
-    """Build the engines that are missing. They keep the sizes and batch of earlier builds, unless `replace`."""
+    """Build the engines that are missing. They keep the sizes and batch of earlier builds, unless `replace`.
+
+    Each of `sizes` is a width and a height, or a `SizeRange`. `gpu` is a compute capability, such as "sm89".
+    """
     opened = Bundle(bundle)
     opened.require_local()
     opened.require_graphs()
     opened.graphs(precision)
-    asked = list(map(SizeRange.of, sizes))
-    _check_request(opened.manifest, asked, batch)
+    asked = _checked_request(opened.manifest, sizes, batch)
     precision = precision or _default_precision(opened.manifest, capability_of(gpu))
     graphs, toolchain = opened.graphs(precision), choose_toolchain(gpu, {opened.manifest.precision, precision})
     target = toolchain.target
@@ -149,10 +152,11 @@ def with_engines(
     engines = engines_by_target(bundle.manifest.engines, graphs).get(toolchain.target, {})
     missing = {name: graph for name, graph in graphs.items() if not _takes(engines.get(name), size, batch)}
     # A back end takes the sizes that all its engines list, so the new ones list those of the others.
-    kept = [sizes for sizes in covered([e for name, e in engines.items() if name not in missing])[0] if size in sizes]
+    reused = [engine for name, engine in engines.items() if name not in missing]
+    listed = [sizes for sizes in covered(reused)[0] if size in sizes]
     with _building(bundle, toolchain, missing.values(), progress) as make_engine:
         for name, graph in missing.items():
-            shapes = shapes_for(bundle.manifest, name, graph, kept[:1] or [size], batch)
+            shapes = shapes_for(bundle.manifest, name, graph, listed[:1] or [size], batch)
             engines[name], _ = make_engine(name, graph, shapes, folder / _file_name(f"{name}-{secrets.token_hex(4)}"))
     view = copy.copy(bundle)
     view.manifest = msgspec.structs.replace(
@@ -171,13 +175,17 @@ def _file_name(name: str) -> str:
     return re.sub(r"[^\w-]", "_", name) + ".engine"  # the name comes from a manifest
 
 
-def _check_request(manifest: Manifest, sizes: Sequence[SizeRange], batch: int | None) -> None:
-    for width, height in (end for each in sizes for end in each.ends):
+def _checked_request(manifest: Manifest, sizes: Sequence[Size | SizeRange], batch: int | None) -> list[SizeRange]:
+    if not all(isinstance(each, SizeRange) or np.shape(each) == (2,) for each in sizes):
+        raise invalid("sizes", sizes, "give a list, as in [(1024, 768), SizeRange((512, 512), (1536, 1536))]")
+    asked = list(map(SizeRange.of, sizes))
+    for width, height in (end for each in asked for end in each.ends):
         checked_side(manifest, "width", width)
         checked_side(manifest, "height", height)
     low, high = manifest.graphs["decoder"].ranges["batch"]
     if batch is not None:
         checks.integer("batch", batch, low, high)
+    return asked
 
 
 def _takes(engine: Engine | None, size: Size, batch: int) -> bool:
@@ -197,20 +205,14 @@ def _cache_key(manifest: Manifest, graph: Graph, target: Target, shapes: Shapes)
 
 
 def _is_current(bundle: Bundle, engine: Engine | None, shapes: Shapes) -> bool:
-    if engine is None or not _has_shapes(engine, shapes):
-        return False
-    try:
-        bundle.path(engine.file)
-    except BundleError:
-        return False
-    return True
+    return engine is not None and _has_shapes(engine, shapes) and bundle.has(engine.file)
 
 
 @contextmanager
 def _building(
     bundle: Bundle, toolchain: Toolchain, graphs: Iterable[Graph], progress: bool
 ) -> Iterator[Callable[[str, Graph, Shapes, Path], Made[Engine]]]:
-    """Check that the disk has room for these graphs' engines, and yield a function that builds or finds one."""
+    """Check the disk space for these graphs' engines, and yield a function that builds or finds one."""
     total = sum(graph.size for graph in graphs)
     bundle.require_space(total)
 

@@ -1,5 +1,6 @@
 """One graph to one engine file, through Polygraphy."""
 
+import logging
 import os
 import threading
 import warnings
@@ -24,6 +25,14 @@ from fewstep.io.caches import read_cache, write_cache
 from fewstep.manifest import Graph
 from fewstep_export.engines.profiles import Profile
 from fewstep_export.engines.targets import Toolchain
+
+
+def _is_worth_showing(record: logging.LogRecord) -> bool:
+    """TensorRT warns of an input that is read only for its shape, as one that gives the number of rows is."""
+    return "is unused or used only at compile-time" not in record.getMessage()
+
+
+logging.getLogger(Library.__module__).addFilter(_is_worth_showing)
 
 
 def compile_graph(
@@ -68,7 +77,7 @@ def compile_graph(
 
 
 class _Monitor:
-    """Where a build has got to, and the way to stop it."""
+    """A build's progress, and the event that cancels it."""
 
     def __init__(self) -> None:
         self.status, self.cancelled = "reading the graph", threading.Event()

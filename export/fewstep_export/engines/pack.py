@@ -1,10 +1,13 @@
 """`fewstep pack`: the smallest bundle that serves one precision on one kind of GPU."""
 
 import os
+import shlex
 import shutil
+from collections.abc import Sequence
 
 import msgspec
 
+from fewstep.backends import gpus
 from fewstep.bundle import Bundle
 from fewstep.errors import BundleError
 from fewstep.io.files import user_path
@@ -42,7 +45,8 @@ def pack(
         presets=presets,
         packed=precision,
     )
-    files = set(files_in([manifest.encoders, manifest.plans, engines]))
+    layers = [variant.layers for variant in variants.values() if source.has(variant.layers)]  # 0.2.0 packed none
+    files = set(files_in([manifest.encoders, manifest.plans, engines, layers]))
     total = sum(file.size for file in files)
     with new_directory(user_path(out)) as root, progress_bar("Packing", total, show=progress, unit="B") as bar:
         require_disk_space(root, total)
@@ -80,9 +84,19 @@ def _engines(bundle: Bundle, precision: str, gpu: str | None) -> tuple[Engine, .
     if len(wanted) > 1:
         raise BundleError(f"{bundle.root} has {precision} engines for {kinds}. Name one with --gpu.")
     if not set(wanted) & set(capabilities):
-        option = f" --gpu sm{wanted[0]}" if wanted else ""
         held = f"{precision} engines only for {kinds}" if kinds else f"no full set of {precision} engines"
         others = [other for other in bundle.precisions if other != precision and _complete(bundle, other)]
         instead = "".join(f", or give --precision {other}" for other in others)
-        raise BundleError(f"{bundle.root} has {held}. Run `fewstep build --precision {precision}{option}`{instead}.")
+        raise BundleError(f"{bundle.root} has {held}. {_how_to_build(bundle, precision, wanted)}{instead}.")
     return tuple(e for target, engines in complete.items() if target.capability in wanted for e in engines.values())
+
+
+def _how_to_build(bundle: Bundle, precision: str, wanted: Sequence[int]) -> str:
+    """With no GPU named, this advises the kind that has some engines already, or else the one in this machine."""
+    if bundle.manifest.packed or bundle.hub:
+        return f"Build them in {'the bundle that it was packed from' if bundle.manifest.packed else 'a local copy'}"
+    command = f"fewstep build {shlex.quote(str(bundle.root))} --precision {precision}"
+    begun = [engine.target.capability for engine in bundle.manifest.engines]
+    if kinds := [*wanted, *begun, *(gpu.capability for gpu in gpus.find_gpus())]:
+        return f"Run `{command} --gpu sm{kinds[0]}`"
+    return f"Run `{command} --gpu sm89`, with your kind of GPU in place of sm89"

@@ -49,8 +49,8 @@ def shapes_for(manifest: Manifest, name: str, graph: Graph, sizes: Sequence[Size
         if sizes:
             batch = max(1, min(batch, BATCH_PIXELS // math.prod(sizes.largest)))
         guided = manifest.is_guided(manifest.defaults.guidance_scale)
-        # Unguided models keep a spare row, as TensorRT-RTX leaves some attentions of a fixed shape unfused. With
-        # references no shape is fixed, and that row would take gigabytes of scratch.
+        # Even an unguided model's profile allows two rows a picture, as TensorRT-RTX leaves some attentions of a fixed
+        # shape unfused. With references no shape is fixed, and the second row would take gigabytes of scratch.
         spare = manifest.guidance == "classifier_free" or "reference_tokens" not in dimensions
         rows = Span(1, 2 * batch if guided else batch, 2 * batch if spare else batch)
         # Prompts are encoded one at a time, but TensorRT-RTX fuses no causal attention whose shapes are all fixed.

@@ -31,7 +31,7 @@ class Bundle:
         self.root = Path(str(self.hub.id._replace(revision=None))) if self.hub else bundle_root(location)
         self.manifest = read_manifest(self.root, self.hub.fetch(MANIFEST) if self.hub else None)
         self._checked: dict[File, tuple[int, int]] = {}
-        self._read: dict[File, Any] = {}
+        self._parsed: dict[File, Any] = {}
         self._held = ExitStack()
 
     @property
@@ -49,9 +49,10 @@ class Bundle:
         precision = precision or self.precisions[0]
         if precision not in self.precisions:
             command = "calibrate" if precision in ("int8", "fp8") else "export"
+            other = f"make another with `fewstep {command} --precision`"
             raise BundleError(
                 f"{self.root} has no precision {precision!r}; it has {', '.join(self.precisions)}. "
-                f"Use one of those, or make another with `fewstep {command} --precision`."
+                f"Use one of those, or {'the bundle that it was packed from' if self.manifest.packed else other}."
             )
         if precision == self.manifest.precision:
             return dict(self.manifest.graphs)
@@ -85,11 +86,19 @@ class Bundle:
             raise BundleError(f"{path} has been replaced by another command. Open the bundle again.")
         raise BundleError(f"{path} {fault}. {_REDERIVE if file.path.startswith(DERIVED) else RESTORE}")
 
+    def has(self, file: File) -> bool:
+        """Whether `path` can give a file."""
+        try:
+            self.path(file)
+        except BundleError:
+            return False
+        return True
+
     def read(self, file: File, parse: Callable[[Path], T]) -> T:
         """Parse a small file once, and keep the result."""
-        if file not in self._read:
-            self._read[file] = parse(self.path(file))
-        return self._read[file]
+        if file not in self._parsed:
+            self._parsed[file] = parse(self.path(file))
+        return self._parsed[file]
 
     def graph_path(self, graph: Graph) -> Path:
         """Return where a graph is, having checked its weights too."""
@@ -163,7 +172,7 @@ class Bundle:
         with writing(self.root), self._locked():
             earlier = read_manifest(self.root)
             manifest = without_stale_presets(earlier, edit(earlier))
-            # Were the power to fail, what these replace would be gone.
+            # The new files must survive a power failure, since the sweep deletes those that they replace.
             for file in set(files_in(manifest)) - set(files_in(earlier)):
                 flush_to_disk(path_inside(self.root, file.path))
             write_manifest(self.root, manifest)

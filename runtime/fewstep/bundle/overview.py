@@ -1,4 +1,4 @@
-"""What a bundle holds, and the device memory that each way of running it needs, from its manifest alone."""
+"""What a bundle holds, and the device memory that each precision and back end needs, from its manifest alone."""
 
 from collections.abc import Mapping
 
@@ -55,8 +55,9 @@ def overview(bundle: Bundle) -> Overview:
         if not manifest.packed:
             weights = sizes[precision]
             peak = max(sum(weights[name] for name in group) for group in _loaded_together(manifest))
-            deployments.append(Deployment(precision, ("xla", "onnxruntime"), sum(weights.values()), peak))
-        # Engines that it only shares with another precision are no sign that this one was built.
+            backends = ("xla",) if manifest.precision == "bf16" else ("xla", "onnxruntime")
+            deployments.append(Deployment(precision, backends, sum(weights.values()), peak))
+        # Precisions share most engines, so only the denoiser's shows that this one was built.
         built = engines_by_target(manifest.engines, each)
         deployments += [
             _on_engines(manifest, precision, each, t, engines) for t, engines in built.items() if "denoiser" in engines
@@ -82,7 +83,7 @@ def overview(bundle: Bundle) -> Overview:
 
 
 def _loaded_together(manifest: Manifest) -> list[list[str]]:
-    """Low-memory mode holds one graph, but for the denoiser, which takes turns with its ControlNets at every step."""
+    """Low-memory mode holds one graph at a time, except that the denoiser and its ControlNets stay together."""
     stepping = [name for name, wiring in manifest.wiring.items() if wiring.role in ("denoiser", "controlnet")]
     return [stepping, *([name] for name in manifest.graphs)]
 

@@ -65,7 +65,8 @@ def altered_denoiser(bundle, label):
 def add_variant(root, precision, label="first"):
     bundle = Bundle(root)
     graph = altered_denoiser(bundle, label)
-    variant = Variant({"denoiser": graph}, sources={}, share=1.0, score=None, layers=graph.model)
+    (layers := bundle.root / f"{label}-layers.json").write_text("{}")
+    variant = Variant({"denoiser": graph}, {}, share=1.0, score=None, layers=describe_file(bundle.root, layers))
     bundle.update(lambda manifest: msgspec.structs.replace(manifest, variants={precision: variant}))
 
 
@@ -241,7 +242,7 @@ def test_a_packed_bundle_has_one_precision_for_one_gpu_and_no_graphs(trt, bundle
     out = tmp_path / "packed"
     assert "sm86, sm89. Name one with --gpu" in run("pack", bundle_copy, out, "--precision", "int8").stderr
     advice = run("pack", bundle_copy, out, "--gpu", "sm86").stderr
-    assert "`fewstep build --precision fp32 --gpu sm86`, or give --precision int8" in advice
+    assert f"`fewstep build {bundle_copy} --precision fp32 --gpu sm86`, or give --precision int8" in advice
     assert "int8" in run("pack", bundle_copy, out, "--precision", "int8", "--gpu", "sm89").stdout
     assert {path.suffix for path in out.rglob("*") if path.is_file()} == {".engine", ".json"}
     assert len(engine_files(out)) == count
@@ -249,6 +250,14 @@ def test_a_packed_bundle_has_one_precision_for_one_gpu_and_no_graphs(trt, bundle
         assert (packed.precision, packed.executor.backend.name) == ("int8", "tensorrt")
         assert packed.generate("a", **QUICK).images[0].tobytes() == whole.generate("a", **QUICK).images[0].tobytes()
     assert "sm89" in run("inspect", out).stdout
+    Bundle(out).path(Bundle(out).manifest.variants["int8"].layers).unlink()  # as 0.2.0 packed it
+    assert pack(out, tmp_path / "again").precisions == ["int8"]
+
+
+@pytest.mark.parametrize("sizes", [(32, 32), ["32x32"], [((32, 32), (64, 64))]])
+def test_sizes_of_another_form_are_refused(models, sizes):
+    with pytest.raises(RequestError, match=r"^sizes is .*SizeRange"):
+        build(models.bundle("tiny"), sizes=sizes, gpu="sm89")
 
 
 def test_a_packed_bundle_explains_itself_elsewhere(trt, bundle_copy, tmp_path, monkeypatch):

@@ -4,6 +4,7 @@ import errno
 import io
 import json
 import re
+import shlex
 import shutil
 import signal
 import subprocess
@@ -23,7 +24,7 @@ pytest.importorskip("tensorrt_rtx")
 from fewstep.backends import gpus
 from fewstep.backends.tensorrt.library import open_library
 from fewstep.bundle import Bundle, describe_file
-from fewstep.errors import BackendError
+from fewstep.errors import BackendError, BundleError
 from fewstep.io.caches import read_cache, write_cache
 from fewstep.manifest.engines import SizeRange, Target
 from fewstep_cli.main import main
@@ -258,3 +259,14 @@ def test_a_packed_bundle_has_none_of_its_owners_prompts_pictures_or_paths(built,
     packed = pack(root, tmp_path / "packed")
     assert not private(packed.root)
     assert all(packed.path(anchor.file) for anchor in packed.manifest.plans["fast"].fits[0].anchors)
+
+
+def test_the_command_that_pack_advises_builds_what_it_needs_with_no_warning(models, tmp_path, caplog):
+    """This model's class labels only count the rows, and TensorRT warns of such an input."""
+    root = shutil.copytree(models.bundle("tiny:ddpm-cifar10", "fp16"), tmp_path / "my bundle")
+    with pytest.raises(BundleError, match="with your kind of GPU") as refusal:
+        pack(root, tmp_path / "packed")
+    _, *arguments = shlex.split(str(refusal.value).split("`")[1])
+    built = CliRunner().invoke(main, arguments)
+    assert (built.exit_code, "class_labels" in built.output + caplog.text) == (0, False)
+    assert pack(root, tmp_path / "packed").manifest.packed == "fp16"
