@@ -72,6 +72,8 @@ class Checkpoint:
         if self.base.file:
             self.file = SingleFile(self.base.fetch(self.base.file))
             self.base = self.file.base() if config is None else Repository(config)
+            if self.base.file:
+                raise CheckpointError(f"--config is the file {config}. Name a diffusers checkpoint's folder or Hub id.")
         elif config is not None:
             raise CheckpointError(f"--config is for single files, and {model} is a folder. Leave it out.")
         elif INDEX not in self.base.files and MANIFEST in self.base.files:
@@ -156,7 +158,7 @@ class Checkpoint:
         return folder.fetch("tokenizer_config.json").parent
 
     def report_unread(self) -> None:
-        """Once the networks are built, speak of the components that none of them read."""
+        """Once the networks are built, refuse a given component that none of them read, and warn of a checker."""
         if self._unread:
             raise CheckpointError(f"--component gives a {min(self._unread)}, and this export reads none. Leave it out.")
         if self.has("safety_checker") and not self.file:

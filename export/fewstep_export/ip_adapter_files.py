@@ -66,6 +66,8 @@ def _beside(adapter: Repository) -> Iterator[Repository]:
 
 def _config(encoder: Repository) -> ClipVisionConfig:
     if encoder.file is None or (encoder.file.startswith("model.") and "config.json" in encoder.files):
+        if "config.json" not in encoder.files:
+            raise CheckpointError(f"The image encoder {encoder.name} has no config.json. {_NAME_IT}")
         values = encoder.json("config.json")
         # A CLIP that was published with its text encoder has a config for each half.
         if isinstance(vision := values.get("vision_config"), dict):

@@ -9,9 +9,9 @@ import xxhash
 from fewstep.errors import invalid
 from fewstep.io.files import user_path
 from fewstep.io.repository import Repository
-from fewstep.lora.strengths import STRENGTHS
 from fewstep.manifest.provenance import MergedLora, Provenance, Source
 from fewstep_export.checkpoint import Location
+from fewstep_export.lora.merge import checked_strengths
 
 # The endings of the files that decide a model. Pictures, prompts and bundles may lie beside them.
 _MODEL_FILES = (".safetensors", ".gguf", "config.json", "index.json", "tokenizer.json")
@@ -32,7 +32,9 @@ def provenance_of(
     """Describe the arguments of `export`. Nothing is downloaded."""
     if not isinstance(controlnets, Mapping | None):
         raise invalid("controlnets", controlnets, "give each a name, as in {'depth': 'depth.safetensors'}")
-    strengths = STRENGTHS.check("loras", {os.fspath(location): each for location, each in (loras or {}).items()})
+    if not isinstance(components, Mapping | None):
+        raise invalid("components", components, "give each its name, as in {'vae': 'ae.safetensors'}")
+    strengths = checked_strengths(loras or {})
     return Provenance(
         model=source_of(model),
         config=None if config is None else source_of(config),

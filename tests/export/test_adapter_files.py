@@ -114,6 +114,7 @@ def test_adapters_for_another_model(models, tmp_path):
         ("sdxl", {"ip_adapter": adapter}, "Use an IP-Adapter that was made for this model"),
         ("sd35-medium", {"ip_adapter": adapter}, "IP-Adapters are not implemented for sd3"),
         ("sd15", {"ip_adapter": own / WEIGHTS}, "another kind of file"),
+        ("sd15", {"ip_adapter": adapter, "ip_encoder": adapter.parent}, "has no config.json.*--ip-encoder"),
     ]:
         with pytest.raises(CheckpointError, match=message):
             export(checkpoint(models, model), tmp_path / "bundle", **options)

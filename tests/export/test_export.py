@@ -170,3 +170,17 @@ def test_a_bundle_keeps_its_own_defaults(checkpoint, tmp_path):
 def test_leaving_out_a_t5_that_is_not_there_is_reported(models, tmp_path, model):
     with pytest.warns(IgnoredSettingWarning, match="has no T5"):
         export(models.checkpoint(f"tiny:{model}"), tmp_path, t5=False)
+
+
+@pytest.mark.parametrize("option", ["loras", "components"])
+def test_a_list_in_place_of_a_mapping_is_refused(models, tmp_path, option):
+    with pytest.raises(RequestError, match=f"^{option} is .*as in"):
+        export(models.checkpoint("tiny"), tmp_path / "bundle", **{option: ["a.safetensors"]})
+
+
+def test_a_lora_that_embeds_guidance_is_refused_at_strength_zero(models, tmp_path):
+    key = "transformer.time_text_embed.timestep_embedder.cond_proj.diff"
+    save_file({key: torch.ones(256, 8)}, lora := tmp_path / "student.safetensors")
+    with pytest.raises(CheckpointError, match="at strength 0"):
+        export(models.checkpoint("tiny"), tmp_path / "bundle", loras={lora: 0})
+    assert export(models.checkpoint("tiny"), tmp_path / "bundle", loras={lora: 1}).manifest.guidance == "embedded"

@@ -205,3 +205,9 @@ def test_what_cannot_take_a_gguf_file_says_so(models, tmp_path):
         path.write_bytes(whole[:length])
         with pytest.raises(CheckpointError, match="cannot be read as GGUF"):
             export(path, tmp_path / "bundle", config=folder)
+    path.write_bytes(whole)
+    with pytest.raises(CheckpointError, match="--config is the file"):
+        export(path, tmp_path / "bundle", config=folder / "model_index.json")
+    path.write_text("<html>Sign in</html>")
+    with pytest.raises(CheckpointError, match="is not a GGUF file"):
+        export(path, tmp_path / "bundle", config=folder)

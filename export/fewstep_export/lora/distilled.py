@@ -25,15 +25,19 @@ def projection_layer(denoiser_class: str) -> str:
     return ".".join([*TIME_EMBEDDERS[denoiser_class], "cond_proj"])
 
 
-def add_guidance_input(checkpoint: Checkpoint, loras: Iterable[tuple[Lora, float]]) -> None:
+def add_guidance_input(checkpoint: Checkpoint, loras: Sequence[tuple[Lora, float]]) -> None:
     """Give the denoiser a projection of zeros, if a LoRA has one to merge into it."""
-    shapes = {
-        layer.name: layer.tensors["diff"].shape for lora, _ in loras for layer in lora.layers if "diff" in layer.tensors
-    }
+    layers = {layer.name: layer for lora, _ in loras for layer in lora.layers if "diff" in layer.tensors}
     for kind, (component, embedder) in TIME_EMBEDDERS.items():
-        shape = shapes.get(projection_layer(kind), ())
+        if not (layer := layers.get(projection_layer(kind))):
+            continue
+        shape = layer.tensors["diff"].shape
         fits = len(shape) == 2 and checkpoint.has(component) and checkpoint.json(INDEX)[component][-1] == kind
         if fits and not checkpoint.json(f"{component}/config.json").get("time_cond_proj_dim"):
+            if layer.source not in [lora.source for lora in _applied(loras)]:
+                raise CheckpointError(
+                    f"{layer.source} replaces the model's guidance, so at strength 0 there would be none. Leave it out."
+                )
             checkpoint.extend(
                 component, {"time_cond_proj_dim": shape[1]}, {f"{embedder}.cond_proj.weight": _zeros(shape)}
             )

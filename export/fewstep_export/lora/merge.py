@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fewstep.errors import CheckpointError
+from fewstep.errors import CheckpointError, invalid
 from fewstep.io.tensor_files import Stored
 from fewstep.lora.files import Lora, read_lora
 from fewstep.lora.kinds import Array
@@ -24,10 +24,15 @@ def by_role(opened: Iterable[Weights]) -> dict[str, Weights]:
     return {DENOISER if part.component in ("unet", "transformer") else part.component: part for part in opened}
 
 
-def read_loras(strengths: Mapping[Any, float]) -> list[tuple[Lora, float]]:
-    """`strengths` is keyed by file, folder or Hub id."""
-    checked = STRENGTHS.check("loras", {os.fspath(location): strength for location, strength in strengths.items()})
-    return [(read_lora(location), strength) for location, strength in checked.items()]
+def checked_strengths(loras: Mapping[Any, float]) -> dict[str, float]:
+    """`loras` is keyed by file, folder or Hub id."""
+    if not isinstance(loras, Mapping):
+        raise invalid("loras", loras, "give each its strength, as in {'ink.safetensors': 0.8}")
+    return STRENGTHS.check("loras", {os.fspath(location): strength for location, strength in loras.items()})
+
+
+def read_loras(loras: Mapping[Any, float]) -> list[tuple[Lora, float]]:
+    return [(read_lora(location), strength) for location, strength in checked_strengths(loras).items()]
 
 
 def merge_loras(loras: Iterable[tuple[Lora, float]], opened: Iterable[Weights]) -> None:

@@ -72,7 +72,8 @@ def open_tensors(path: Path) -> TensorFile:
     try:
         metadata = safe_open(path, "numpy").metadata() or {}
     except (SafetensorError, OSError) as error:
-        raise CheckpointError(f"{path} cannot be read as safetensors: {error}. Download it again.") from error
+        fault = "is not a GGUF file" if path.suffix == ".gguf" else f"cannot be read as safetensors: {error}"
+        raise CheckpointError(f"{path} {fault}. Download it again.") from error
     # The library has checked the header, but cannot hand 8-bit floats to numpy.
     with path.open("rb") as stream:
         header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
