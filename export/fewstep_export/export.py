@@ -55,9 +55,10 @@ def export(
     """Write a new bundle from a diffusers folder, a single file or a Hub id.
 
     `config` and `components` are as for `Checkpoint`. `loras` gives the strength of each LoRA to merge, and
-    `lora_rank` leaves room for others at run time. `controlnets` gives each by the name that requests will use, and
-    `ip_encoder` is an IP-Adapter's image encoder. `defaults` replaces the family's default settings, and
-    `prediction_type` the scheduler's. `check` sees the manifest before any weight is copied, and may raise.
+    `lora_rank` is the highest total rank of those that a request may choose. `controlnets` gives each by the name that
+    requests will use, and `ip_encoder` is an IP-Adapter's image encoder. `defaults` replaces the family's default
+    settings, and `prediction_type` the scheduler's. `check` sees the manifest before any weight is copied, and may
+    raise.
     """
     if precision not in DTYPES:
         raise RequestError(

@@ -51,7 +51,7 @@ MARKER_TENSORS = {marker.key for marker in MARKERS if marker.value is None}
 # SD 2's publishers marked nothing. diffusers knows one epsilon model by its training steps, and ComfyUI tells the
 # rest from the v models by how widely one bias is spread.
 _EPSILON_STEPS = 875_000
-_TELLING_BIAS, _V_SPREAD = "output_blocks.11.1.transformer_blocks.0.norm1.bias", 0.09
+_TELLTALE_BIAS, _V_SPREAD = "output_blocks.11.1.transformer_blocks.0.norm1.bias", 0.09
 
 
 def marked_options(source: str, file: TensorFile) -> dict[str, Any]:
@@ -99,7 +99,7 @@ def sd2_predicts_epsilon(source: str, file: TensorFile) -> bool:
         return prediction == "epsilon"
     if "global_step" in file.tensors and np.all(file.tensors["global_step"].read() == _EPSILON_STEPS):
         return True
-    biases = (tensor.read() for key, tensor in file.tensors.items() if key.endswith(_TELLING_BIAS))
+    biases = (tensor.read() for key, tensor in file.tensors.items() if key.endswith(_TELLTALE_BIAS))
     return any(bias.astype(np.float32).std() <= _V_SPREAD for bias in biases)
 
 

@@ -112,7 +112,7 @@ def _scaled(source: str, layer: str, weight: Stored, scale: Stored) -> Stored:
 
 
 def _block_size(size: int, count: int) -> int:
-    """Return how many weights share a scale, or 0 if none fits. It is a power of two, and the last block may be cut."""
+    """Return how many weights share a scale, or 0 if none fits. It is a power of two; the last block may be short."""
     block = 1 << (math.ceil(size / max(count, 1)) - 1).bit_length()
     return block if math.ceil(size / block) == count else 0
 

@@ -196,7 +196,7 @@ def read_diffusion_scheduler(checkpoint: Checkpoint, overruled: Mapping[str, Any
         solver=config.solver,
     )
     sampler = sampler or _sampler(known, values)
-    # A sampler with no such curves falls back on its own grid. Euler's ancestral one has them here, and not there.
+    # A sampler with no such curves falls back on its own grid. diffusers' ancestral Euler ignores these options.
     curves = [curve for curve in CURVES if values.get(f"use_{curve}_sigmas") and sampler != "euler_ancestral"]
     return Scheduler(schedule, sampler, curves[0] if curves else "diffusers", bool(config.clip_sample))
 

@@ -109,12 +109,13 @@ def _stand_in(number: int, shape: tuple[int, ...], is_split: bool) -> torch.Tens
 
 
 def _described(tensor: Stored, rows: NDArray[np.int64]) -> Stored:
-    if rows.ndim == 2 and rows.shape[1] > 1:
+    """Return a weight that reads `tensor` in the order that a converter left its stand-in's `rows` in."""
+    if rows.ndim == 2 and rows.shape[1] > 1:  # it was transposed
         return Stored(tensor.shape[::-1], tensor.dtype, lambda: np.ascontiguousarray(tensor.read().T))
-    kept = rows.reshape(-1)[np.diff(rows.reshape(-1), prepend=-1) != 0]
+    distinct = rows.reshape(-1)[np.diff(rows.reshape(-1), prepend=-1) != 0]
     # A converter drops trailing axes where a 1x1 convolution becomes a linear layer.
-    shape = (len(kept), *tensor.shape[1 : rows.ndim])
-    return Stored(shape, tensor.dtype, partial(_read_rows, tensor, kept, shape))
+    shape = (len(distinct), *tensor.shape[1 : rows.ndim])
+    return Stored(shape, tensor.dtype, partial(_read_rows, tensor, distinct, shape))
 
 
 def _read_rows(tensor: Stored, rows: NDArray[np.int64], shape: tuple[int, ...]) -> NDArray[Any]:

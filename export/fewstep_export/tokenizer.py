@@ -69,7 +69,7 @@ def _rendered_template(source: Any, component: str, options: Mapping[str, Any]) 
     except Exception as error:  # transformers' and jinja's share no narrower base
         raise CheckpointError(f"{component} has no chat template that can be rendered ({error}). {way_out}") from error
     if not wraps or source.pad_token_id is None or {source.padding_side, source.truncation_side} != {"right"}:
-        raise CheckpointError(f"{component} must leave a prompt as it is, and pad and cut it at its end. {way_out}")
+        raise CheckpointError(f"{component} must leave a prompt as it is, and pad and truncate its end. {way_out}")
     return before, after
 
 

@@ -22,7 +22,7 @@ class Weights:
     def __init__(
         self, component: str, files: Sequence[Path] = (), tensors: Mapping[str, Stored] | None = None, source: str = ""
     ) -> None:
-        """`source` is how a message begins that speaks of these weights."""
+        """`source` names these weights at the start of an error message."""
         self.component, self._source = component, source or f"The {component}"
         self.way_out = _MISFIT  # how a message ends when the weights are not what a graph expects
         self._tensors = dict(tensors or {})

@@ -85,7 +85,7 @@ def mmdit_controlnet(
     conditioning = mmdit.conditioning(
         config, text, modulations, source.weights, dtype, words=joint, pooled=not zero_pooled
     )
-    # diffusers divides so, and adds nothing after the last block.
+    # The division is rounded as in diffusers, which adds nothing after the last block.
     picks = [int(site / (base.num_layers / config.num_layers)) for site in range(base.num_layers - 1)]
     return ExportedControlNet([conditioning, graph], ControlNet("mean", (*picks, None)))
 

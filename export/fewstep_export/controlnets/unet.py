@@ -1,4 +1,4 @@
-"""The ControlNets of Stable Diffusion and SDXL: a UNet's way down, with a 1x1 convolution on each skip connection."""
+"""The ControlNets of Stable Diffusion and SDXL: a UNet's down blocks, with a 1x1 convolution on each skip."""
 
 from typing import Any, Literal
 
@@ -61,7 +61,7 @@ def unet_controlnet(
 
 
 def _from_weights(source: ControlNetSource, base: UNetConfig) -> Json:
-    """It is a copy of the model's way down, in which small ones have fewer transformers."""
+    """A ControlNet copies the model's down blocks, though a small one has fewer transformers in them."""
     layers, count = source.weights.layers, len(base.block_out_channels)
     depths = [source.count(f"down_blocks.{at}.attentions.0.transformer_blocks") for at in range(count)]
     middle = source.count("mid_block.attentions.0.transformer_blocks")

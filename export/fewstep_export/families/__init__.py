@@ -10,16 +10,19 @@ from fewstep_export.families.sd import lcm_sd15, sd15, sdxl
 from fewstep_export.families.sd3 import sd3
 from fewstep_export.families.z_image import z_image
 
-_BY_STEM: dict[str, Callable[[ExportJob], Parts]] = {
-    "StableDiffusion": sd15,
-    "LatentConsistencyModel": lcm_sd15,
-    "StableDiffusionXL": sdxl,
-    "StableDiffusion3": sd3,
-    "Flux": flux,
-    "ZImage": z_image,
-}
-FAMILIES = {f"{stem}{task}Pipeline": family for stem, family in _BY_STEM.items() for task in ("", "Img2Img", "Inpaint")}
-del FAMILIES["LatentConsistencyModelInpaintPipeline"]  # diffusers has none
-for stem, family in {"FluxKontext": kontext, "Flux2Klein": flux2_klein}.items():
-    FAMILIES |= {f"{stem}Pipeline": family, f"{stem}InpaintPipeline": family}
-FAMILIES |= {"DDPMPipeline": ddpm, "DDIMPipeline": ddim, "ConsistencyModelPipeline": consistency}
+_EDITS = ("Img2Img", "Inpaint")
+# How the names of a family's pipelines start, its function, and the editing pipelines that diffusers has for it.
+_ROWS: list[tuple[str, Callable[[ExportJob], Parts], tuple[str, ...]]] = [
+    ("StableDiffusion", sd15, _EDITS),
+    ("LatentConsistencyModel", lcm_sd15, ("Img2Img",)),
+    ("StableDiffusionXL", sdxl, _EDITS),
+    ("StableDiffusion3", sd3, _EDITS),
+    ("Flux", flux, _EDITS),
+    ("ZImage", z_image, _EDITS),
+    ("FluxKontext", kontext, ("Inpaint",)),
+    ("Flux2Klein", flux2_klein, ("Inpaint",)),
+    ("DDPM", ddpm, ()),
+    ("DDIM", ddim, ()),
+    ("ConsistencyModel", consistency, ()),
+]
+FAMILIES = {f"{stem}{task}Pipeline": family for stem, family, edits in _ROWS for task in ("", *edits)}

@@ -8,7 +8,7 @@ from fewstep_export.networks import flux as network
 from fewstep_export.networks.t5 import T5Config
 from fewstep_export.schedulers import read_flow_scheduler
 
-# The sizes that Kontext was trained on, upright. Each may lie on its side too.
+# The sizes that Kontext was trained on, in portrait. Each may also be transposed.
 KONTEXT_SIZES = (
     (672, 1568),
     (688, 1504),

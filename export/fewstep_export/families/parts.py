@@ -1,4 +1,4 @@
-"""What a family is given, and what it makes of it."""
+"""The job that a family's function is given, and the parts of a bundle that it returns."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -52,7 +52,7 @@ class Parts(NamedTuple):
     classes: int | None = None
     guidance_offset: int = 0
     emphasis: tuple[tuple[str, ...], ...] = ()
-    # A family that leaves these out refuses them.
+    # Where a family leaves these as they are, export refuses such adapters.
     controlnets: Mapping[str, ExportedControlNet] = {}
     takes_ip_adapter: bool = False
 

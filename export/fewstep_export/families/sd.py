@@ -75,7 +75,7 @@ def _model(job: ExportJob, pipeline: _Pipeline, config: UNetConfig, encoders: li
     pipeline = _INPAINTING[pipeline.family] if config.inpaints else pipeline
     vae, distilled = job.autoencoder(normalizes=pipeline.normalizes), config.time_cond_proj_dim is not None
     require_fit("unet", config, out_channels=vae.latent_channels)
-    # A consistency UNet that was put into a base model stands beside the base's scheduler.
+    # An LCM UNet that was given as a component comes with the base model's scheduler, which does not suit it.
     named = job.sampler or ("lcm" if distilled else None)
     schedule, sampler, spacing, clips = read_diffusion_scheduler(job.checkpoint, dict(pipeline.overrules), named)
     denoisers = unet(

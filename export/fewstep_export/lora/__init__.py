@@ -1,1 +1,1 @@
-"""LoRAs at export: merging them into the weights, and leaving room for those given at run time."""
+"""LoRAs at export: merging them into the weights, and adding branches for those given at run time."""

@@ -44,7 +44,7 @@ def output_residuals(entries: Sequence[Value], channels: int, latents: Value) ->
 
 def packed_channels(maps: Sequence[tuple[int, int]], sides: tuple[int, int]) -> int:
     """Return the channels of an entry that holds these feature maps, each given as its channels and its stride."""
-    # Odd sides are rounded up on the way down, so a map takes most room at some small size.
+    # Odd sides are rounded up on the way down, so a map is largest, for its picture, at some small size.
     sizes = range(sides[0], sides[1] + 1)
     return math.ceil(max(sum(width * (-(-side // stride) / side) ** 2 for width, stride in maps) for side in sizes))
 

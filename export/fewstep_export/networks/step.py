@@ -45,7 +45,7 @@ def blend(channels: int, sides: tuple[int, int]) -> GraphBuilder:
     """Inpainting: the sampler's latents inside the mask, and the noised image outside."""
     graph = GraphBuilder("blend", FLOAT32, batch=BATCH, latent_height=sides, latent_width=sides)
     shape: list[int | str] = ["batch", channels, "latent_height", "latent_width"]
-    latents, kept = graph.input("latents", shape), graph.input("kept", shape)
+    latents, outside = graph.input("latents", shape), graph.input("kept", shape)
     mask = graph.input("mask", ["batch", 1, "latent_height", "latent_width"])
-    graph.output("blended", kept + mask * (latents - kept), shape)
+    graph.output("blended", outside + mask * (latents - outside), shape)
     return graph

@@ -15,7 +15,7 @@ from fewstep_export.networks.spatial_attention import spatial_attention
 
 EPSILON = 1e-6
 # SDXL's VAE reaches 500,000. Every path out of the residual stream starts with a norm, so the stream can be held at
-# this fraction of its size, with room up to 4 million, by changing only weights and epsilons.
+# this fraction of its size, and so reach 4 million, by changing only weights and epsilons.
 FP16_GAIN = 2.0**-6
 
 

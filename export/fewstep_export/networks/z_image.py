@@ -26,7 +26,7 @@ PATCH = 2
 SIDES = (PATCH, 384)
 TOKENS = token_range(padded=False)
 # In the trained model, what attention and feed-forward layers write is reported to reach 900,000. A norm follows
-# each, so fp16 holds it at the first of these fractions, which reaches 8 million, and the stream at the second.
+# each, so fp16 can hold it at the first of these fractions, up to 8 million, and the stream at the second.
 FP16_BRANCH_GAIN, FP16_STREAM_GAIN = 2.0**-7, 2.0**-4
 _TIME_WIDTH, _FINAL = 1024, "all_final_layer.2-1"
 _BLOCK = ("scale", "gate", "ff_scale", "ff_gate")

@@ -10,8 +10,8 @@ from fewstep.manifest.presets import Preset
 
 def without_stale_presets(earlier: Manifest, manifest: Manifest) -> Manifest:
     """A preset stands for the graphs and the plan that were judged. With others it could miss its budget unseen."""
-    kept = (preset for preset in manifest.presets if preset in earlier.presets)
-    stale = [preset for preset in kept if _judged(earlier, preset) != _judged(manifest, preset)]
+    unchanged = (preset for preset in manifest.presets if preset in earlier.presets)
+    stale = [preset for preset in unchanged if _judged(earlier, preset) != _judged(manifest, preset)]
     for preset in stale:
         logging.getLogger(__name__).warning(
             "This changes %s, so that is no longer a default. Name it, or run `fewstep optimize` again.", preset

@@ -1,4 +1,4 @@
-"""Arrays as a picture's settings hold them."""
+"""Arrays in a picture's settings, such as its latents or its mask."""
 
 from dataclasses import dataclass
 from typing import Any, Self

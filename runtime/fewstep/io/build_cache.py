@@ -24,7 +24,7 @@ from fewstep.version import __version__
 T = TypeVar("T")
 
 LIMIT_VARIABLE = "FEWSTEP_CACHE_GB"
-# Room for all that `optimize` makes of FLUX.1, the largest model, so that its next fine-tune still finds T5's files.
+# Enough for all that `optimize` makes of FLUX.1, the largest model, so that its next fine-tune still finds T5's files.
 DEFAULT_GB = 64
 _RECORD = "record.json"
 
@@ -100,15 +100,18 @@ def _put(folder: Path, paths: Sequence[Path], record: T, place: Callable[[Path, 
     folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)  # engines are native code
     with _lock("all"):
         shutil.rmtree(folder, ignore_errors=True)
-        if _make_room(folder.parent, sum(path.stat().st_size for path in paths), limit):
+        if _evict_for(folder.parent, sum(path.stat().st_size for path in paths), limit):
             folder.mkdir()
             for at, path in enumerate(paths):
                 place(path, folder / str(at))
             (folder / _RECORD).write_bytes(msgspec.json.encode(entry))
 
 
-def _make_room(root: Path, needed: int, limit: float) -> bool:
-    """Delete what is unfinished, and then what was used longest ago. Leave half of the disk's spare room to others."""
+def _evict_for(root: Path, needed: int, limit: float) -> bool:
+    """Delete unfinished entries and then the least recently used, and return whether `needed` bytes now fit.
+
+    The cache leaves half of the disk's free space to others.
+    """
     entries = []
     for folder in root.iterdir():
         try:

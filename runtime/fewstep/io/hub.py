@@ -78,7 +78,7 @@ class Snapshot:
             return link
         repository, blob = link.parents[len(PurePosixPath(name).parts) + 1], link.readlink().name
         plain = repository / _PLAIN_FILES / blob / link.name
-        if not (plain.exists() and _is_copy(plain, link)):
+        if not (plain.exists() and _is_current(plain, link)):
             with writing(plain):
                 for folder in repository.glob(f"{_PLAIN_FILES}/*"):
                     if not (repository / "blobs" / folder.name).exists():  # its revision has been deleted
@@ -102,6 +102,6 @@ class Snapshot:
             ) from error
 
 
-def _is_copy(copy: Path, original: Path) -> bool:
-    """A file that is downloaded again is newer than the copies of the one that it replaces."""
+def _is_current(copy: Path, original: Path) -> bool:
+    """A file that was downloaded again is newer than any copy of the old one."""
     return copy.stat().st_mtime_ns >= original.stat().st_mtime_ns

@@ -19,7 +19,7 @@ _MAX_PATH = 4096
 # Pillow's mode for each colour space that an ICC profile may name, besides RGB.
 _OTHER_SPACES = {b"GRAY": "L", b"CMYK": "CMYK"}
 # What each EXIF orientation asks for. Pillow's own function also rewrites the other tags, and fails on odd ones.
-_TURNS = {
+_ORIENTATIONS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -63,7 +63,7 @@ def read_image(name: str, source: object, background: str | None = "white") -> I
     try:
         with ExitStack() as stack:
             if isinstance(source, str | os.PathLike):
-                # Given a path, Pillow maps a grey TIFF into memory, and then scrambles one that is turned.
+                # Given a path, Pillow maps a grey TIFF into memory, and then scrambles one that is rotated.
                 source = stack.enter_context(user_path(source).open("rb"))
             if isinstance(source, np.ndarray):
                 source = _from_array(name, source)
@@ -109,10 +109,10 @@ def _from_array(name: str, array: NDArray[Any]) -> Image.Image:
 def _normalized(name: str, image: Image.Image) -> Image.Image:
     if not 0 < image.width * image.height <= MAX_PIXELS:
         raise RequestError(f"{name} is {image.width}x{image.height}; it must have 1 to {MAX_PIXELS:,} pixels.")
-    image.load()  # which turns a TIFF, and drops its tag
+    image.load()  # which rotates a TIFF, and drops its tag
     profile = image.info.get("icc_profile") or b""
     with suppress(SyntaxError):  # viewers, too, show a picture whose EXIF is damaged as it is stored
-        if (turn := _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))) is not None:
+        if (turn := _ORIENTATIONS.get(image.getexif().get(ExifTags.Base.Orientation, 1))) is not None:
             image = image.transpose(turn)
     if image.mode == "F":
         image = _from_array(name, np.asarray(image))
@@ -127,7 +127,7 @@ def _normalized(name: str, image: Image.Image) -> Image.Image:
     space = profile[16:20]
     if space in _OTHER_SPACES:
         plain = _in_srgb(image.convert(_OTHER_SPACES[space]), profile, like=plain)
-    plain.info = {"icc_profile": profile} if space == b"RGB " else {}  # with its EXIF, it would be turned again
+    plain.info = {"icc_profile": profile} if space == b"RGB " else {}  # with its EXIF, it would be rotated again
     return plain
 
 

@@ -158,14 +158,14 @@ class Loras(Collection[str]):
         if (needed := max(ranks.values(), default=0)) > (rank := self._require_layout().rank):
             more = f"Export it with `--lora-rank {needed}`, or merge" if needed <= MAX_RANK else "Merge"
             raise RequestError(
-                f"The rank of {' plus '.join(chosen)} is {needed}, and this bundle has room for {rank}. "
+                f"The rank of {' plus '.join(chosen)} is {needed}, and this bundle takes up to {rank}. "
                 f"{more} a LoRA with `fewstep export --lora`."
             )
 
     def _require_layout(self) -> LoraLayout:
         if self._layout is None:
             raise RequestError(
-                "This bundle has no room for LoRAs at run time. "
+                "This bundle takes no LoRAs at run time. "
                 "Export it with `--lora-rank`, or merge the LoRA with `fewstep export --lora`."
             )
         return self._layout

@@ -45,7 +45,7 @@ def require_consistent(manifest: Manifest) -> None:
 
 
 def _faults(manifest: Manifest) -> Iterator[str]:
-    """Only the first is of use: each check relies on those before it."""
+    """Take only the first fault, since each check assumes that those before it passed."""
     if manifest.packed not in (None, manifest.precision, *manifest.variants):
         yield f"it is packed for {manifest.packed!r}, a precision that it does not have"
     for preset in manifest.presets:
@@ -125,7 +125,7 @@ def _wiring_faults(manifest: Manifest, graphs: Mapping[str, Graph]) -> Iterator[
 
 def _adapter_faults(manifest: Manifest, graphs: Mapping[str, Graph]) -> Iterator[str]:
     if (manifest.ip_adapter is None) == ("ip_encoder" in graphs):
-        yield "it has an IP-Adapter or its ip_encoder graph, and not both"
+        yield "it has only one of an IP-Adapter and an ip_encoder graph"
     wired = manifest.wiring["denoiser"].inputs_from(FromControlNets)
     taken = {origin.part: graphs["denoiser"].inputs[name] for name, origin in wired.items()}
     if len(taken) not in ((3,) if manifest.controlnets else (0, 3)):

@@ -29,9 +29,8 @@ class Slot(NamedTuple):
 
 class EncoderLayers(Record, frozen=True):
     component: str  # its folder in the checkpoint, by which LoRAs name it
-    unused: dict[
-        str, tuple[Positive, ...]
-    ]  # layers that LoRAs train and the model does not read, as CLIP's last may be
+    # The layers that LoRAs train and the model does not read, as CLIP's last may be.
+    unused: dict[str, tuple[Positive, ...]]
 
 
 class LoraLayout(Record, frozen=True):

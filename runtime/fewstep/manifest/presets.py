@@ -1,4 +1,4 @@
-"""What `fewstep optimize` was asked for, and the ways of running a bundle that it found."""
+"""What `fewstep optimize` was asked for, and the precisions and plans that it chose."""
 
 from typing import Literal
 

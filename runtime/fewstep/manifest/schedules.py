@@ -18,7 +18,10 @@ LogShift = Annotated[float, Meta(ge=math.log(SHIFTS[0]), le=math.log(SHIFTS[1]))
 
 
 class FewSteps(Record, frozen=True):
-    """A second line for the first of `steps`, where the other holds for the second. It ends at the last of `tokens`."""
+    """FLUX.2's shift depends on the steps too: this line holds at `steps[0]`, and `DynamicShift`'s at `steps[1]`.
+
+    Past the last of that one's `tokens`, only that one holds.
+    """
 
     steps: tuple[Positive, Positive]
     log_shifts: tuple[LogShift, LogShift]

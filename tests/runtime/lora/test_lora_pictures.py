@@ -134,7 +134,7 @@ def test_bad_requests(pipeline, loras, message):
 def test_ranks_add_up(pipeline, files):
     for name in "cd":
         pipeline.loras.add(name, files("tiny")[0])
-    with pytest.raises(fewstep.RequestError, match=r"a plus c plus d is 9.*room for 8.*--lora-rank 9"):
+    with pytest.raises(fewstep.RequestError, match=r"a plus c plus d is 9.*up to 8.*--lora-rank 9"):
         pipeline.prepare(PROMPT, loras=dict.fromkeys("acd", 1))
 
 

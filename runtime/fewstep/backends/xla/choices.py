@@ -63,7 +63,7 @@ class Chooser:
         with jax.core.eval_context():  # these runs are no part of the program that is being traced
             trial = self._try(subject, choice, arguments)
         logging.getLogger(__name__).info("%s", trial)
-        if not any("RESOURCE_EXHAUSTED" in reason for reason in trial.rejected.values()):  # there may be room later
+        if not any("RESOURCE_EXHAUSTED" in reason for reason in trial.rejected.values()):  # memory may be free later
             write_cache(name, msgspec.json.encode(trial))
         return trial.winner
 
