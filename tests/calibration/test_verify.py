@@ -162,6 +162,10 @@ def test_variants_are_compared_with_diffusers_too_from_a_download_of_only_the_fp
 def test_the_wrong_reference(models, tmp_path):
     found = quickly(models.bundle("tiny"), reference=models.checkpoint("tiny:sd3-medium"), pictures=1)
     assert not found.passed
+    with pytest.raises(CheckpointError, match="has other latents"):
+        quickly(models.bundle("tiny:flux2-klein"), reference=models.checkpoint("tiny:z-image-turbo"), pictures=1)
+    with pytest.raises(CheckpointError, match="is not a flux2-klein model"):
+        quickly(models.bundle("tiny:flux2-klein"), reference=models.checkpoint("tiny:sd15"), pictures=1)
     with pytest.raises(CheckpointError, match="has no model_index"):
         quickly(models.bundle("tiny"), reference=tmp_path)
     with pytest.raises(RequestError, match="settings has negative_prompt"):

@@ -46,6 +46,10 @@ class Reference:
         modules["denoiser"] = pipeline.components.get("transformer") or pipeline.components.get("unet")
         if missing := [name for name, module in modules.items() if module is None]:
             raise CheckpointError(f"{checkpoint.name} has no {missing[0]}. Give the bundle's own model.")
+        tokenizers = [each for name, each in pipeline.components.items() if "tokenizer" in name and each is not None]
+        theirs = {bool(each.chat_template) for each in tokenizers}
+        if theirs != {any(encoder.template) for encoder in manifest.encoders}:  # no text, plain text, or a chat's
+            raise CheckpointError(f"{checkpoint.name} is not a {manifest.family} model. Give the bundle's own.")
         for name, module in modules.items():
             module.register_forward_hook(functools.partial(self._keep_first, name), with_kwargs=True)
 
@@ -69,9 +73,12 @@ class Reference:
                 expected["hidden"] = (states := self._first["context"][0][None])
                 ours = {"hidden": ours["hidden"][:, : states.shape[1]]}
             pairs[encoder.name] = [(ours[key], one.numpy()) for key, one in expected.items() if key in ours]
-        pairs["denoiser"] = [(trace["denoiser"][0]["prediction"][:1], self._prediction(latents.shape))]
-        if "vae" in self._pipeline.components:
-            pairs["decoder"] = [(trace["decoder"][0]["pixels"], self._decode(latents))]
+        try:
+            pairs["denoiser"] = [(trace["denoiser"][0]["prediction"][:1], self._prediction(latents.shape))]
+            if "vae" in self._pipeline.components:
+                pairs["decoder"] = [(trace["decoder"][0]["pixels"], self._decode(latents))]
+        except RuntimeError as error:
+            raise CheckpointError("The reference has other latents than the bundle. Give its own model.") from error
         for name, compared in pairs.items():
             if any(ours.shape != theirs.shape for ours, theirs in compared):
                 raise CheckpointError(f"The reference's {name} has other sizes than the bundle's. Give its own model.")
