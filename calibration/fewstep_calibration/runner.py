@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from fewstep import BackendError, Pipeline, RequestError, Result, Settings, Step
 from fewstep.backends import gpus, open_backend
 from fewstep.bundle import Bundle
-from fewstep.errors import invalid
 from fewstep.io.progress import progress_bar
 from fewstep.manifest import Graph, Manifest
 from fewstep.request.batching import BATCH_PIXELS
@@ -97,7 +96,7 @@ def prompts_for(manifest: Manifest, prompts: Sequence[str] | None) -> Split:
     if manifest.encoders:
         return split_prompts(read_prompts() if prompts is None else prompts)
     if prompts is not None:
-        raise invalid("prompts", prompts, "this model reads no text. Leave them out")
+        raise RequestError("prompts is given, and this model reads no text. Leave it out.", param="prompts")
     return Split([""], [""])
 
 

@@ -14,6 +14,7 @@ from fewstep.errors import how_to_install
 from fewstep.manifest.engines import SizeRange
 from fewstep.manifest.model import Defaults
 from fewstep.request.adapters import STEERING_OPTIONS
+from fewstep.request.sampling import MAX_STEPS
 from fewstep.request.settings import OPTIONS
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -149,7 +150,11 @@ def coverage_options(whose: str = "the bundle's") -> Callable[[F], F]:
             "--guidance", type=number_range, metavar="X[:X]", help=f"A guidance scale, or a range, to cover.  {around}"
         ),
         click.option(
-            "--steps", type=int, multiple=True, metavar="N", help=f"Steps to cover. Repeatable.  [default: {whose}]"
+            "--steps",
+            type=click.IntRange(1, MAX_STEPS),
+            multiple=True,
+            metavar="N",
+            help=f"Steps to cover. Repeatable.  [default: {whose}]",
         ),
         *(request_option(name, whose) for name in _SAMPLING if name not in ("num_inference_steps", "guidance_scale")),
     )

@@ -1,10 +1,17 @@
 """Printing reports."""
 
 import json
+import os
 from collections.abc import Iterable, Sequence
 
 import click
 import msgspec
+
+
+def quiet_diffusers() -> None:
+    """Its warnings, and transformers', are about how fewstep calls them. Call this before they are imported."""
+    for library in ("DIFFUSERS", "TRANSFORMERS"):
+        os.environ.setdefault(f"{library}_VERBOSITY", "error")
 
 
 def print_json(report: object) -> None:

@@ -201,6 +201,9 @@ def test_a_mistake_changes_nothing(optimized, arguments, message):
         ("demo", ["--guidance=1:4"], "--guidance is 1:4;"),
         ("demo", ["--steps=201"], "--steps is 201; optimize takes at most 200"),
         ("demo", ["--control", f"a={ROOT / 'demo' / 'outline.png'}"], "no ControlNet"),
+        ("demo", ["--sigmas=1,0.5", "--steps=3"], "--steps is 3, and the sigmas make another number"),
+        ("demo", ["--precision=bf16", "--gpu=sm75"], "--precision is 'bf16'; an sm75 GPU cannot run it"),
+        ("demo", ["--precision=bf16", "--backend=onnxruntime"], "onnxruntime cannot run bf16"),
         ("tiny:ddpm-cifar10", [], "--steps is 1000 by default;"),
     ],
 )
@@ -208,6 +211,11 @@ def test_a_mistake_is_refused_before_any_weight_is_copied(models, tmp_path, monk
     monkeypatch.setattr("fewstep_export.export.save_graph", None)
     assert message in run("optimize", models.checkpoint(model), "b", "--device=cpu", *arguments).stderr
     assert not list(tmp_path.iterdir())
+
+
+def test_steps_that_are_not_a_list_are_refused():
+    with pytest.raises(fewstep.RequestError, match="steps is 4; it must be a list"):
+        again("b", steps=4)
 
 
 def test_like_fetches_what_was_on_the_hub_and_asks_for_the_rest(hub, tmp_path, monkeypatch):

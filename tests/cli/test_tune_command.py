@@ -7,6 +7,7 @@ from click.testing import CliRunner
 from PIL import Image
 
 import fewstep
+from fewstep_calibration import bench
 from fewstep_cli.main import main
 
 QUICK = ["--steps", "4", "--max-sequence-length", "8", "--pictures", "4", "--quick", "--device", "cpu"]
@@ -39,6 +40,15 @@ def test_the_summary_says_how_to_use_the_plan(bundle_copy):
     assert re.search(r"fast +3 +3 of 6 .* 3 to 9 +32x32 to 48x64", run("inspect", bundle_copy).stdout)
     assert "4 of 8 evaluations" in printed
     assert "--plan fast" in printed
+
+
+def test_bench_says_why_it_skips_a_plan_that_does_not_cover_the_settings(bundle_copy, monkeypatch):
+    monkeypatch.setattr(bench, "measure", lambda *request: bench._measure(*request, 0))
+    run("tune", bundle_copy, "--size", 32, *QUICK)
+    options = ["--size=48", "--steps=4", "--max-sequence-length=8", "--runs=1", "--backend=onnxruntime", "--device=cpu"]
+    report = json.loads(run("bench", bundle_copy, "--json", *options).stdout)
+    assert [row["plan"] for row in report["measurements"]] == [None]
+    assert "covers only 32x32" in report["skipped"]["onnxruntime fp32 fast"]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """From a checkpoint and a budget to a bundle that is fast by default."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, cast
 
 import msgspec
@@ -8,11 +9,12 @@ import xxhash
 from msgspec.structs import replace
 
 from fewstep import checks
-from fewstep.backends import gpus, resolve_device
-from fewstep.bundle import Bundle
-from fewstep.errors import RequestError
+from fewstep.backends import gpus, open_backend, resolve_device
+from fewstep.bundle import Bundle, bundle_root
+from fewstep.errors import RequestError, invalid
 from fewstep.manifest import Manifest
 from fewstep.manifest.engines import Size, SizeRange, parse_gpu
+from fewstep.manifest.graph_files import GraphFiles
 from fewstep.manifest.model import Defaults
 from fewstep.manifest.plans import Coverage
 from fewstep.manifest.presets import Recipe
@@ -29,6 +31,7 @@ from fewstep_calibration.prompts import split_prompts
 from fewstep_calibration.runner import pictures_of, prompts_for, require_only
 from fewstep_calibration.tune.coverage import coverage_of, defaults_within
 from fewstep_calibration.tune.tuning import MAX_EVALUATIONS
+from fewstep_export.engines.targets import runs_on
 
 # Stricter than calibration's own budget, since what is chosen here runs without being asked for.
 MIN_PSNR = 30.0
@@ -78,16 +81,21 @@ def optimize(
         steering=cast(Options, _given(steering or {})),
         sizes=tuple(map(SizeRange.of, sizes)),
         guidance=guidance,
-        steps=tuple(steps),
+        steps=checks.several(checks.whole(1), MAX_STEPS).check("steps", steps),
         gpu=None if gpu is None else parse_gpu(gpu),
         min_psnr=min_psnr,
     )
     if like is not None:
         request = requests.like(request, Bundle(like), gpu_here)
     request = request._replace(gpu=request.gpu or gpu_here)
-    opened = exported_bundle(request, bundle, lambda draft: _resolve(draft, request, pictures), progress=progress)
+    machine = Machine(backend, device, low_memory, is_target=request.gpu == gpu_here)
+
+    def check(draft: Manifest) -> None:
+        _resolve(draft, request, pictures)
+        _require_runnable(draft, bundle_root(bundle), request.gpu, machine)
+
+    opened = exported_bundle(request, bundle, check, progress=progress)
     recipe, covers = _begin(opened, request, pictures)
-    machine = Machine(backend, device, low_memory, is_target=recipe.gpu == gpu_here)
     return Steps(opened, request, recipe, covers, machine, pictures, quick, progress).run()
 
 
@@ -95,6 +103,15 @@ def _given(keywords: Mapping[str, Any]) -> dict[str, Any]:
     return {
         name: value for name, value in keywords.items() if not (value is None or (type(value) is dict and not value))
     }
+
+
+def _require_runnable(draft: Manifest, root: Path, gpu: int | None, machine: Machine) -> None:
+    precision = draft.precision
+    if gpu and not runs_on(precision, gpu):
+        raise invalid("precision", precision, f"an sm{gpu} GPU cannot run it. Use fp16")
+    if machine.device == "cpu":  # on a GPU, the back end may need engines that are not built yet
+        files = GraphFiles(draft.graphs, (), precision, precision, False, root, lambda file: root / file.path)
+        open_backend(machine.backend, "cpu", files).close()
 
 
 def _resolve(manifest: Manifest, request: Request, pictures: int) -> tuple[Recipe, Coverage, Defaults]:
@@ -107,6 +124,9 @@ def _resolve(manifest: Manifest, request: Request, pictures: int) -> tuple[Recip
             param="steps",
         )
     defaults = defaults_within(manifest, {}, covers)
+    for name in ("timesteps", "sigmas"):
+        if name in request.exporting["defaults"] and getattr(defaults, name) is None:
+            raise RequestError(f"steps is {steps}, and the {name} make another number. Leave it out.", param="steps")
     manifest = replace(manifest, defaults=defaults)
     samples = [
         pictures_of(manifest, prompts, pictures, request.steering, 0, held_out=held_out)

@@ -34,7 +34,9 @@ def like(request: Request, old: Bundle, gpu_here: int | None) -> Request:
     if manifest.provenance is None:
         raise BundleError(f"{old.root} is from {manifest.exported_by}, which recorded no recipe. Go without --like.")
     exporting, missing = _exporting(request, manifest.provenance)
-    defaults = {name: getattr(manifest.defaults, name) for name in manifest.provenance.defaults}
+    replaced = ("timesteps", "sigmas") if set(request.steps) - {manifest.defaults.num_inference_steps} else ()
+    names = [name for name in manifest.provenance.defaults if name not in replaced]
+    defaults = {name: getattr(manifest.defaults, name) for name in names}
     request = request._replace(exporting=exporting | {"defaults": defaults | exporting.get("defaults", {})})
     if recipe:
         missing += _missing_samples(request, recipe)

@@ -8,6 +8,7 @@ from fewstep.backends import BACKENDS, PROVIDERS, resolve_device
 from fewstep.bundle import Bundle
 from fewstep.io.files import format_bytes
 from fewstep.io.progress import progress_bar
+from fewstep.request.planning import plan_for
 from fewstep.request.settings import resolve
 from fewstep_cli import options
 from fewstep_cli.adapter_options import adapter_options
@@ -77,7 +78,7 @@ def command(
     # Mistakes are reported once, before any process is started.
     resolve(opened.manifest, "", settings)
     for name in plans:
-        checks.choice("plan", name, opened.manifest.plans)
+        checks.choice("plans", name, opened.manifest.plans)
     for name in precisions:
         opened.graphs(name)
     kind = resolve_device(device, opened.manifest.precision).partition(":")[0]
@@ -96,6 +97,8 @@ def command(
                 "trust": opened.hub and trust,
             }
             try:
+                # A pipeline would run the plain sampler where its plan does not cover the settings.
+                plan_for(opened, resolve(opened.manifest, "", settings | {"plan": plan})[0])
                 measured.append(measure({"bundle": bundle, **loading}, settings, runs))
             except FewstepError as error:
                 skipped[" ".join(filter(None, (backend, precision, plan)))] = str(error)

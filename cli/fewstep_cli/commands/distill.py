@@ -7,6 +7,7 @@ import click
 
 from fewstep_calibration.distill.recipe import Recipe
 from fewstep_cli import options
+from fewstep_cli.output import quiet_diffusers
 from fewstep_cli.signals import cleaning_up
 from fewstep_cli.source_options import config_option
 
@@ -61,8 +62,7 @@ def command(model: str, lora_file: Path, no_t5: bool, **given: Any) -> None:
     For several GPUs, start it with `accelerate launch --no_python`.
     """
     recipe = Recipe(t5=not no_t5, **{name: given.pop(name) for name in Recipe.__struct_fields__ if name in given})
-    for library in ("DIFFUSERS", "TRANSFORMERS"):
-        os.environ.setdefault(f"{library}_VERBOSITY", "error")
+    quiet_diffusers()
     with options.needs_extra("distill"):
         from fewstep_calibration.distill.train import distill
 

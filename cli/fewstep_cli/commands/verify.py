@@ -5,7 +5,7 @@ import click
 
 from fewstep_cli import options
 from fewstep_cli.adapter_options import adapter_options
-from fewstep_cli.output import print_json, print_table
+from fewstep_cli.output import print_json, print_table, quiet_diffusers
 from fewstep_cli.signals import cleaning_up
 
 
@@ -39,6 +39,7 @@ def command(bundle: str, reference: str | None, prompts: Path | None, as_json: b
     It writes an HTML report, and exits with 1 if any of them falls short.
     """
     settings = options.take_settings(given)
+    quiet_diffusers()
     with options.needs_extra("export"):
         from fewstep_calibration.prompts import read_prompts
         from fewstep_calibration.verify import verify
