@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from benchmarks.gpu_check import held_trials
+from benchmarks.gpu_check import kernel_trials
 from benchmarks.harness.race import Race, Rules
 from benchmarks.harness.report import write_report
 from benchmarks.harness.workloads import Workload
@@ -63,7 +63,7 @@ def test_kernels_are_tried_with_the_other_stages_paused_and_reported(tmp_path, m
     monkeypatch.setattr(race, "_others_paused", lambda pid: paused.append(pid) or others_paused(pid))
     assert race.run("trial", stages.on_xla, 1, try_kernels)
     assert len(paused) == 1
-    rows = [line.split(" | ") for line in write_report(race, "CPU", [], "", tmp_path, "", held_trials()).splitlines()]
+    rows = [line.split(" | ") for line in write_report(race, "CPU", [], "", tmp_path, "", kernel_trials()).splitlines()]
     assert [(kernel, bool(time)) for _, kernel, time, _ in rows[2:]] == [
         ("sum", True),
         ("product", True),
