@@ -24,7 +24,7 @@ from fewstep_cli.output import print_table
 from fewstep_export.export import export
 
 MODEL = "google/ddpm-cifar10-32"
-RECIPE = Recipe(teacher_samples=512, train_steps=1500, rank=32, skip=50, learning_rate=2e-4)
+RECIPE = Recipe(teacher_samples=512, train_steps=1300, rank=32, skip=50, learning_rate=2e-4)
 TEACHER_STEPS = 28
 TEACHER = {"sampler": "ddim", "schedule": "even", "num_inference_steps": TEACHER_STEPS, "clip_sample": False}
 CHUNK, PICTURES, TUNING_PICTURES = 32, 256, 32

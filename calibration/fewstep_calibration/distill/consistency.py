@@ -29,9 +29,12 @@ def consistency_loss(
     """
     rows, process, skip = len(clean), model.process, model.recipe.skip
     starts = torch.arange(process.student_start, 0, -skip)
-    positions = starts[torch.randint(len(starts), (rows,), generator=generator)]
-    start, end = process.at(positions), process.at((positions - skip).clamp(min=0))
+    steps = torch.randint(len(starts), (rows,), generator=generator)
+    start, end = process.at(starts[steps]), process.at((starts[steps] - skip).clamp(min=0))
     noise, guidance = model.noise(rows, generator), model.draw_guidance(rows, generator)
+    if teacher:
+        earlier = starts[(steps * torch.rand(rows, generator=generator)).long()]
+        clean = _with_own_estimates(model, clean, earlier, condition, guidance, generator)
     x = start.mix(clean, noise)
     if teacher:
         with adapter.disabled():
@@ -43,3 +46,24 @@ def consistency_loss(
     error = model.estimate(x, start, condition, guidance).clean - target
     # Of each whole latent. Taken value by value it seeks each one's median, which erases small objects.
     return ((error.square().mean((1, 2, 3)) + HUBER_SCALE**2).sqrt() - HUBER_SCALE).mean()
+
+
+def _with_own_estimates(
+    model: TorchModel,
+    clean: Tensor,
+    positions: Tensor,
+    condition: Condition,
+    guidance: Tensor,
+    generator: torch.Generator,
+) -> Tensor:
+    """Replace about half of the examples by the student's estimates of them from `positions` (Yin et al. 2024).
+
+    Sampling adds noise to such estimates. A student that has seen only true examples never learns to mend their faults.
+    """
+    (chosen,) = torch.where(torch.rand(len(clean), generator=generator) < 0.5)
+    if not len(chosen):
+        return clean
+    level, rows = model.process.at(positions[chosen]), chosen.to(clean.device)
+    x = level.mix(clean[rows], model.noise(len(rows), generator))
+    estimates = model.denoise(x, level, {name: tensor[rows] for name, tensor in condition.items()}, guidance[rows])
+    return clean.index_copy(0, rows, estimates)

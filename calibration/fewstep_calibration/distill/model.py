@@ -100,13 +100,16 @@ class TorchModel:
         return x
 
     @torch.no_grad()
+    def denoise(self, x: Tensor, level: Level, condition: Condition, guidance: Tensor) -> Tensor:
+        """The student's clean estimate, as its sampler uses it."""
+        return self.estimate(x, level, condition, guidance).clean.clamp(-self._clip_range, self._clip_range)
+
     def sample(self, condition: Condition, steps: int, generator: torch.Generator) -> Tensor:
         """Sample latents as the student does: denoise fully, then add fresh noise."""
         rows = len(next(iter(condition.values())))
         x, guidance = self.noise(rows, generator), self.draw_guidance(rows, generator)
         for start, end in pairwise(self.process.descent(self.process.student_start, steps, rows)):
-            clean = self.estimate(x, start, condition, guidance).clean
-            x = end.mix(clean.clamp(-self._clip_range, self._clip_range), self.noise(rows, generator))
+            x = end.mix(self.denoise(x, start, condition, guidance), self.noise(rows, generator))
         return x
 
     def _checked_size(self, scale: int) -> tuple[int, int]:
