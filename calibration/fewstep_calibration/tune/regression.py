@@ -15,7 +15,7 @@ RIDGES = np.geomspace(1e-6, 1e-1, 11)
 # The ridge is the largest that adds no more than this share to the squared error. Small weights cost nothing
 # then, and they keep a plan from magnifying the rounding of another back end or precision.
 TOLERANCE = 0.02
-_ROUNDS = 4
+_ROUNDS = 6
 _TINY = float(np.finfo(np.float32).tiny)
 
 
@@ -39,8 +39,8 @@ def with_ridge(gram: Matrix, ridge: float) -> Matrix:
 def regress(each: Matrix, shares: Matrix) -> Regression:
     """Predict the last column from the others. A picture's weights are its `shares` of the anchors' weights.
 
-    Reweighting makes it the mean logarithm of the error that is least, as PSNR is. Plain least squares would spend
-    the weights on the few pictures that have already turned into different ones.
+    Pictures are reweighted for Geman and McClure's loss, which levels off for large errors. Plain least squares
+    would spend the weights on the few pictures that have already turned into different ones.
     """
 
     def normal_equations(counts: Matrix) -> tuple[Matrix, Matrix]:
@@ -57,7 +57,7 @@ def regress(each: Matrix, shares: Matrix) -> Regression:
     counts = np.ones(len(each))
     for _ in range(_ROUNDS):
         _, errors = solve(*normal_equations(counts), RIDGES[0])
-        counts = 1 / (1 + errors / np.quantile(errors, 0.25))
+        counts = 1 / (1 + errors / np.quantile(errors, 0.25)) ** 2
     equations = normal_equations(counts)
     solutions = [solve(*equations, ridge) for ridge in RIDGES]
     totals = np.array([counts @ errors for _, errors in solutions])
