@@ -19,7 +19,7 @@ from fewstep.errors import CheckpointError, RequestError
 from fewstep.manifest.schedules import BetaSchedule, EdmSchedule, FlowSchedule, Solver
 from fewstep.request.planning import sampler_plan
 from fewstep.request.sampling import Sampling
-from fewstep.sampling.catalog import SAMPLERS, samplers_for, schedules_for
+from fewstep.sampling.catalog import SAMPLERS, grid_for, samplers_for, schedules_for
 from fewstep.sampling.flow import default_shift
 from fewstep.sampling.noise import Noise
 from fewstep.sampling.plan import MAX_TERMS
@@ -265,6 +265,13 @@ def test_timesteps_for_a_consistency_model(timesteps):
     scheduler = diffusers.CMStochasticIterativeScheduler()
     plan = plan_of(*read_consistency_scheduler(saved(scheduler)), len(timesteps), timesteps=timesteps)
     assert_same_trajectory(plan, scheduler, {"timesteps": list(timesteps)})
+
+
+@pytest.mark.parametrize("sampler", [name for name in samplers_for(FLOW) if grid_for(FLOW, name).at_sigmas])
+@pytest.mark.parametrize("sigmas", [(1, 1 - 1e-8), (1, 1 - 1e-8, 0.5, 0.2), (0.9, 0.5, 0.5 - 1e-8, 0.2, 0.1)])
+def test_levels_that_round_to_the_same_give_finite_weights(sampler, sigmas):
+    plan = plan_of(FLOW, sampler, "diffusers", False, len(sigmas), 3.0, sigmas=sigmas)
+    assert np.isfinite([term.weight for terms in plan.sums for term in terms]).all()
 
 
 @settings(max_examples=150)

@@ -35,6 +35,10 @@ class NoiseLevel(NamedTuple):
         """The logarithm of the ratio of signal to noise."""
         return math.inf if self.sigma == 0 else -math.inf if self.sigma >= 1 else -math.log(self.ratio)
 
+    def log_snr_rise(self, then: "NoiseLevel") -> float:
+        """The length of a step to `then`. Two levels may both have been rounded to pure noise."""
+        return 0.0 if then.sigma == self.sigma else then.log_snr - self.log_snr
+
 
 CLEAN = NoiseLevel(0.0, 0.0)
 

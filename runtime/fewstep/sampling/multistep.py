@@ -34,7 +34,7 @@ def dpmpp(model: Recorder, levels: Sequence[NoiseLevel], *, third_order: bool = 
         estimate = x - now.sigma * velocity
         order = _lowered(model, 3 if third_order else min(solver.order, 2), left)
         order = 1 if left == 1 and solver.euler_at_final else order
-        history, h = _recent(history, now, estimate), then.log_snr - now.log_snr
+        history, h = _recent(history, now, estimate), now.log_snr_rise(then)
         if len(used := _usable(history, order, h)) > 1:
             estimate += _dpmpp_correction(used, h, sde=sde, midpoint=solver.kind != "heun")
         decay = math.exp(-h) if sde else 1.0
@@ -70,7 +70,7 @@ def unipc(model: Recorder, levels: Sequence[NoiseLevel]) -> Mix:
         clean = x - now.sigma * velocity
         if model.recipe.steps - left - 1 not in solver.uncorrected:
             x += correction + share * clean
-        history, h = _recent(history, now, clean), then.log_snr - now.log_snr
+        history, h = _recent(history, now, clean), now.log_snr_rise(then)
         x_weight = then.sigma / now.sigma
         x, correction, share = x_weight * x + (1 - x_weight) * clean, Mix({}), 0.0
         if used := _usable(history, min(solver.order, left) if solver.lower_order_final else solver.order, h):
@@ -98,7 +98,7 @@ def deis(model: Recorder, levels: Sequence[NoiseLevel]) -> Mix:
     x, history = model.start(), list[_Estimate]()
     for left, (now, then) in _countdown(levels):
         x, velocity = model.evaluate(x, now.timestep, now.sigma)
-        history, h = _recent(history, now, x + (1 - now.sigma) * velocity), then.log_snr - now.log_snr
+        history, h = _recent(history, now, x + (1 - now.sigma) * velocity), now.log_snr_rise(then)
         moments = [then.ratio - now.ratio]
         used = _usable(history, _lowered(model, _solver(model).order, left), h) or history[:1]
         for power in range(1, len(used)):

@@ -34,7 +34,7 @@ def euler_ancestral(model: Recorder, levels: Sequence[NoiseLevel]) -> Mix:
 
 def _noise_correlation(now: NoiseLevel, then: NoiseLevel) -> float:
     """How much of the noise at one level comes from the level before, in ancestral sampling."""
-    return math.exp(now.log_snr - then.log_snr) if then.sigma < now.sigma else 1.0
+    return math.exp(-max(now.log_snr_rise(then), 0))
 
 
 def _at_unit_signal(x: Mix, level: NoiseLevel) -> Mix:
