@@ -4,6 +4,7 @@ import io
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image, ImageOps
 
 import fewstep
@@ -45,6 +46,10 @@ def test_16_bit_grey_keeps_its_transparent_level():
     assert np.asarray(read_image("image", file))[0, :, 0].tolist() == [255, 100]
 
 
+def test_a_tensor_is_read_as_an_array_is():
+    assert np.array_equal(read_image("control_image", torch.from_numpy(PIXELS)), PIXELS)
+
+
 def test_an_array_may_have_one_channel():
     assert np.array_equal(np.asarray(read_image("image", PIXELS[..., :1]))[..., 2], PIXELS[..., 0])
 
@@ -54,6 +59,7 @@ def test_an_array_may_have_one_channel():
     [
         (PHOTO.convert("I"), "all below 256"),
         (PIXELS.transpose(2, 0, 1), r"shape \(3, 12, 20\)"),
+        (torch.zeros(8, 8, dtype=torch.bfloat16), "Give it as uint8"),
         (io.BytesIO(b"ftypheic"), "format is not known"),
         ("~nobody-at-all/a.png", "No such file"),
     ],

@@ -65,8 +65,8 @@ def read_image(name: str, source: object, background: str | None = "white") -> I
             if isinstance(source, str | os.PathLike):
                 # Given a path, Pillow maps a grey TIFF into memory, and then scrambles one that is rotated.
                 source = stack.enter_context(user_path(source).open("rb"))
-            if isinstance(source, np.ndarray):
-                source = _from_array(name, source)
+            if hasattr(source, "__dlpack__"):
+                source = _from_array(name, source if isinstance(source, np.ndarray) else _on_host(name, source))
             elif hasattr(source, "read"):
                 source = stack.enter_context(Image.open(cast(IO[bytes], source), formats=FORMATS))
             if not isinstance(source, Image.Image):
@@ -87,6 +87,13 @@ def flattened(image: Image.Image, background: str) -> Image.Image:
     if image.mode != "RGBA":
         return image
     return Image.alpha_composite(Image.new("RGBA", image.size, background), image).convert("RGB")
+
+
+def _on_host(name: str, tensor: Any) -> NDArray[Any]:
+    try:
+        return np.from_dlpack(tensor)
+    except (BufferError, RuntimeError) as error:
+        raise RequestError(f"{name} cannot be read: {error}. Give it as uint8, in the host's memory.") from error
 
 
 def _from_array(name: str, array: NDArray[Any]) -> Image.Image:
