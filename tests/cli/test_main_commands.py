@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -61,6 +62,10 @@ def test_a_truncated_prompt_is_reported(run, models):
 )
 def test_inspect_gives_the_defaults_that_matter_as_options(run, models, model, expected):
     assert f"Defaults: {expected}" in run("inspect", models.bundle(model)).stdout.splitlines()
+
+
+def test_inspect_gives_a_pixel_models_one_size(run, models):
+    assert re.search(r"onnxruntime .* 16x16\n", run("inspect", models.bundle("tiny:ddpm-cifar10")).stdout)
 
 
 @pytest.mark.parametrize(

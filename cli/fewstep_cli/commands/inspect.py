@@ -7,8 +7,9 @@ from fewstep.bundle import Bundle
 from fewstep.bundle.overview import Deployment, Overview, overview
 from fewstep.io.files import format_bytes
 from fewstep.manifest import Manifest
-from fewstep.manifest.engines import format_sizes
+from fewstep.manifest.engines import SizeRange, format_sizes
 from fewstep.presets import presets_for
+from fewstep.request.canvas import SIDES, side_range
 from fewstep.request.settings import OPTIONS
 from fewstep_cli import options
 from fewstep_cli.output import print_json, print_table
@@ -48,7 +49,10 @@ def command(bundle: str, as_json: bool) -> None:
         ),
     )
     _section(["plan", "steps", "evaluations", "PSNR", "fitted on", "guidance", "sizes", "adapters"], _plans(found))
-    _section(["precision", "runs on", "GPU memory", "with --low-memory", "sizes"], map(_deployment, found.deployments))
+    _section(
+        ["precision", "runs on", "GPU memory", "with --low-memory", "sizes"],
+        (_deployment(opened.manifest, deployment) for deployment in found.deployments),
+    )
     if any(deployment.target is None for deployment in found.deployments):
         click.echo("+ Weights only: these back ends allocate activations as they run.")
 
@@ -95,13 +99,14 @@ def _plans(found: Overview) -> Iterable[list[str]]:
             ]
 
 
-def _deployment(deployment: Deployment) -> list[str]:
+def _deployment(manifest: Manifest, deployment: Deployment) -> list[str]:
     memory = [
         format_bytes(count) + ("" if deployment.target else " +")
         for count in (deployment.memory, deployment.low_memory)
     ]
     if deployment.target is None:
-        return [deployment.precision, ", ".join(deployment.backends), *memory, "any"]
+        sizes = SizeRange(*zip(*(side_range(manifest, side) for side in SIDES), strict=True))
+        return [deployment.precision, ", ".join(deployment.backends), *memory, str(sizes)]
     if deployment.missing:
         return [deployment.precision, str(deployment.target), "-", "-", f"none: build {', '.join(deployment.missing)}"]
     return [
