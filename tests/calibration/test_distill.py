@@ -20,7 +20,7 @@ from fewstep_calibration.distill.adapter import Adapter
 from fewstep_calibration.distill.captions import read_captioned
 from fewstep_calibration.distill.consistency import consistency_loss
 from fewstep_calibration.distill.model import TorchModel
-from fewstep_calibration.distill.process import Process
+from fewstep_calibration.distill.process import Estimate, Process
 from fewstep_calibration.distill.recipe import Recipe
 from fewstep_calibration.distill.train import distill
 from fewstep_calibration.distill.trainer import Trainer
@@ -78,6 +78,24 @@ def test_the_teacher_is_diffusers_pipeline(models, name, monkeypatch):
     expected = pipeline(PROMPT, width=96, height=64, guidance_scale=3.0, generator=generator, **options).images[0]
     [made] = model.autoencoder.decode(model.solve(model.encode_prompts([PROMPT]), torch.Generator().manual_seed(0)))
     assert psnr(made, expected) >= 65
+
+
+@pytest.mark.parametrize(("teacher", "least", "most"), [(True, 20, 44), (False, 0, 0)])
+def test_with_a_teacher_half_the_examples_are_the_students_own(models, monkeypatch, teacher, least, most):
+    model, inputs = opened(models.checkpoint("tiny"), small(skip=250)), []
+
+    def estimate(x, level, *_):  # a test double, whose pictures are far from any example
+        inputs.append((x, level))
+        return Estimate(torch.full_like(x, 1000), x)
+
+    monkeypatch.setattr(model, "estimate", estimate)
+    clean, condition = torch.zeros(85, *model.latent_shape), model.encode_prompts([""])
+    condition = {name: rows.expand(85, *rows.shape[1:]) for name, rows in condition.items()}
+    consistency_loss(model, Adapter(model), {}, clean, condition, torch.Generator().manual_seed(0), teacher=teacher)
+    x, level = inputs[-1]
+    sources = (x.mean((1, 2, 3)) / level.alpha.flatten())[level.alpha.flatten() > 0]  # about 64 are not pure noise
+    assert set((sources / 1000).round().tolist()) <= {0, 1}
+    assert least <= (sources > 500).sum() <= most
 
 
 def test_only_the_student_gets_gradients_and_the_teacher_has_no_lora(models):
