@@ -235,6 +235,11 @@ def test_tuning_holds_one_batchs_conditioning_and_encodes_each_prompt_once(bundl
     assert max(held) == 1
 
 
+def test_negative_prompts_without_guidance_are_reported(bundle_copy):
+    with pytest.warns(fewstep.IgnoredSettingWarning, match="negative_prompts has no effect"):
+        tune(bundle_copy, **SMALL | {"settings": SETTINGS | {"guidance_scale": 1}}, negative_prompts=["blurry"])
+
+
 def test_low_memory_mode_fits_the_same_plan(bundle_copy):
     settings = {"settings": SETTINGS | {"num_inference_steps": 3}}
     reports = [tune(bundle_copy, low_memory=low, **SMALL | settings) for low in (False, True)]
@@ -256,6 +261,7 @@ def test_low_memory_mode_fits_the_same_plan(bundle_copy):
         ({"prompts": ["one", "one"]}, "at least 2"),
         ({"prompts": "a fox"}, "list of strings"),
         ({"sizes": [(33, 32)]}, "multiple of"),
+        ({"sizes": (32, 32)}, "give a list"),
         ({"sizes": [SizeRange((32, 32), (4096, 64))]}, "width is 4096"),
         ({"steps": [8, 1]}, "at least 2 steps"),
         *(({"steps": steps}, "steps is .* a list") for steps in ([0], 20)),

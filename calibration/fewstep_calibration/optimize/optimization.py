@@ -79,7 +79,7 @@ def optimize(
         exporting=given | {"defaults": _given(given.get("defaults", {}))},
         prompts=prompts,
         steering=cast(Options, _given(steering or {})),
-        sizes=tuple(map(SizeRange.of, sizes)),
+        sizes=SizeRange.each_of(sizes),
         guidance=guidance,
         steps=checks.several(checks.whole(1), MAX_STEPS).check("steps", steps),
         gpu=None if gpu is None else parse_gpu(gpu),

@@ -38,8 +38,8 @@ def coverage_of(
         guidance = (given.guidance_scale,) * 2 if exact else _guidance_around(manifest, given.guidance_scale)
     if settings.get("num_inference_steps") is not None or not steps:
         steps = [given.num_inference_steps, *steps]
-    ranges = list(map(SizeRange.of, sizes))
-    for width, height in (end for each in ranges for end in (each.smallest, each.largest)):
+    ranges = SizeRange.each_of(sizes)
+    for width, height in (end for each in ranges for end in each.ends):
         resolve(manifest, "", {"width": width, "height": height})
     each = dict.fromkeys(resolve_defaults(manifest, settings | {"num_inference_steps": count}) for count in steps)
     if len(each) > 1 and any(one.timesteps or one.sigmas for one in each):

@@ -2,6 +2,7 @@
 
 import os
 import re
+import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -12,6 +13,7 @@ from msgspec.structs import replace
 import fewstep
 from fewstep import Pipeline, RequestError, Settings, checks
 from fewstep.bundle import Bundle
+from fewstep.errors import IgnoredSettingWarning
 from fewstep.io.progress import progress_bar
 from fewstep.manifest.engines import Size, SizeRange
 from fewstep.manifest.model import Defaults
@@ -54,7 +56,7 @@ def tune(
     guidance: tuple[float, float] | None = None,
     sizes: Sequence[Size | SizeRange] = (),
     loras: Mapping[str, str | os.PathLike[str]] | None = None,
-    negative_prompts: Sequence[str] = NEGATIVE_PROMPTS,
+    negative_prompts: Sequence[str] | None = None,
     pictures: int = 64,
     quick: bool = False,
     precision: str | None = None,
@@ -91,7 +93,7 @@ def tune(
     ranges = [_budgets(reference, example.sampler) for reference in references]
     budgets = list(map(partial(_budget, speedup=speedup), references, ranges))
     split = prompts_for(manifest, prompts)
-    negatives = [text for text in negative_prompts if text and references[0].guided]
+    negatives = _negatives(negative_prompts, guided=references[0].guided)
     opened.require_writable()
     load = partial(fewstep.load, bundle, backend=backend, device=device, plan="", loras=loras, low_memory=low_memory)
 
@@ -145,6 +147,13 @@ def _check(name: str, speedup: float | None, min_psnr: float | None, pictures: i
     checks.integer("pictures", pictures, 1, MAX_PICTURES)
 
 
+def _negatives(given: Sequence[str] | None, *, guided: bool) -> list[str]:
+    if given and any(given) and not guided:
+        message = "negative_prompts has no effect: these settings make no unconditional pass."
+        warnings.warn(IgnoredSettingWarning(message, param="negative_prompts"), stacklevel=3)
+    return [text for text in (NEGATIVE_PROMPTS if given is None else given) if text and guided]
+
+
 def _budgets(reference: Plan, sampler: str) -> range:
     """Return the numbers of evaluations that a plan for this reference can have."""
     if adds_noise(reference):
@@ -171,7 +180,7 @@ def _budget(reference: Plan, budgets: range, speedup: float | None) -> int:
 
 
 def _mixes(pipeline: Pipeline, everything: Mix) -> list[Mix]:
-    """Each LoRA, ControlNet and IP-Adapter alone, and all together, with the LoRAs if the bundle has room for that."""
+    """Each LoRA, ControlNet and IP-Adapter alone, and all together, with the LoRAs if their ranks fit the bundle."""
     mixes = [Mix(loras={name: strength}) for name, strength in everything.loras.items()]
     mixes += [Mix(controlnets={name: scale}) for name, scale in everything.controlnets.items()]
     mixes += [Mix(ip_adapter_scale=everything.ip_adapter_scale)] * (everything.ip_adapter_scale is not None)

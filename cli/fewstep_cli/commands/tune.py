@@ -49,8 +49,7 @@ def command(bundle: str, prompts: Path | None, as_json: bool, **given: Any) -> N
 
     settings = options.take_settings(given)
     given["loras"], settings["loras"] = named_loras(given["loras"])
-    if not given["negative_prompts"]:
-        del given["negative_prompts"]
+    given["negative_prompts"] = given["negative_prompts"] or None
     report = tune(bundle, read_prompts(prompts) if prompts else None, settings=settings, progress=True, **given)
     if as_json:
         print_json(report)

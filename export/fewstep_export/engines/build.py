@@ -10,12 +10,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import msgspec
-import numpy as np
 
 from fewstep import checks
 from fewstep.backends import gpus, resolve_device
 from fewstep.bundle import Bundle, describe_file
-from fewstep.errors import BackendError, RequestError, invalid
+from fewstep.errors import BackendError, RequestError
 from fewstep.io.build_cache import Made, forget, made_once
 from fewstep.io.progress import progress_bar
 from fewstep.manifest import Graph, Manifest
@@ -81,7 +80,8 @@ def build(
     opened.require_local()
     opened.require_graphs()
     opened.graphs(precision)
-    asked = _checked_request(opened.manifest, sizes, batch)
+    asked = SizeRange.each_of(sizes)
+    _check_request(opened.manifest, asked, batch)
     precision = precision or _default_precision(opened.manifest, capability_of(gpu))
     graphs, toolchain = opened.graphs(precision), choose_toolchain(gpu, {opened.manifest.precision, precision})
     target = toolchain.target
@@ -175,17 +175,13 @@ def _file_name(name: str) -> str:
     return re.sub(r"[^\w-]", "_", name) + ".engine"  # the name comes from a manifest
 
 
-def _checked_request(manifest: Manifest, sizes: Sequence[Size | SizeRange], batch: int | None) -> list[SizeRange]:
-    if not all(isinstance(each, SizeRange) or np.shape(each) == (2,) for each in sizes):
-        raise invalid("sizes", sizes, "give a list, as in [(1024, 768), SizeRange((512, 512), (1536, 1536))]")
-    asked = list(map(SizeRange.of, sizes))
-    for width, height in (end for each in asked for end in each.ends):
+def _check_request(manifest: Manifest, sizes: Sequence[SizeRange], batch: int | None) -> None:
+    for width, height in (end for each in sizes for end in each.ends):
         checked_side(manifest, "width", width)
         checked_side(manifest, "height", height)
     low, high = manifest.graphs["decoder"].ranges["batch"]
     if batch is not None:
         checks.integer("batch", batch, low, high)
-    return asked
 
 
 def _takes(engine: Engine | None, size: Size, batch: int) -> bool:

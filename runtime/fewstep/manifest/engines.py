@@ -1,10 +1,12 @@
 """TensorRT engines built from a bundle's graphs."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Literal, Self
 
-from fewstep.errors import RequestError
+import numpy as np
+
+from fewstep.errors import RequestError, invalid
 from fewstep.manifest.graphs import File, Graph, Positive, Ranges, Record
 
 LibraryName = Literal["tensorrt", "tensorrt_rtx"]
@@ -26,6 +28,13 @@ class SizeRange(Record, frozen=True, order=True):
     @classmethod
     def of(cls, size: Size | Self) -> Self:
         return size if isinstance(size, SizeRange) else cls((size[0], size[1]), (size[0], size[1]))
+
+    @classmethod
+    def each_of(cls, sizes: Sequence[Size | Self]) -> tuple[Self, ...]:
+        """Check the form of a caller's `sizes`."""
+        if not all(isinstance(size, SizeRange) or np.shape(size) == (2,) for size in sizes):
+            raise invalid("sizes", sizes, "give a list, as in [(1024, 768), SizeRange((512, 512), (1536, 1536))]")
+        return tuple(map(cls.of, sizes))
 
     @property
     def ends(self) -> list[Size]:

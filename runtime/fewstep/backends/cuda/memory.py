@@ -13,7 +13,7 @@ from fewstep.backends.cuda.calls import OutOfMemory, attempt, call
 
 # Without a pool, freed blocks are kept for reuse until they pass this many bytes and a new size is asked for.
 MAX_CACHED_BYTES = 256 * 2**20
-# Room for what a request uploads ahead of the device. One draw of SD3's noise at 1024 x 1024 takes 1 MB.
+# Enough for what a request uploads ahead of the device. One draw of SD3's noise at 1024 x 1024 takes 1 MB.
 STAGING_BYTES = 32 * 2**20
 
 
@@ -96,7 +96,7 @@ class Staging:
         self._copies: WeakValueDictionary[int, NDArray[Any]] = WeakValueDictionary()  # by offset
 
     def copy(self, array: NDArray[Any]) -> NDArray[Any]:
-        """Return a contiguous copy, page-locked if there is room. The room comes back when all copies are dropped."""
+        """Return a contiguous copy, page-locked if it fits. That memory is reused once all copies are dropped."""
         start = self._used if self._copies else 0
         if not 0 < array.nbytes <= STAGING_BYTES - start:
             return np.array(array, order="C")
