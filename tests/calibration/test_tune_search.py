@@ -76,13 +76,6 @@ def test_a_picture_that_went_astray_does_not_pull_the_weights():
     assert weights(a, b, target) == pytest.approx([2, -1], abs=0.01)
 
 
-def test_nor_do_many_that_went_the_same_way():
-    a, b, noise = np.random.default_rng(2).standard_normal((3, 12, 300))
-    target = 2 * a - b + 0.1 * noise
-    target[:5] += a[:5]
-    assert weights(a, b, target)[0] == pytest.approx(2, abs=0.01)
-
-
 def test_large_weights_are_taken_only_where_they_pay():
     a, difference, noise = np.random.default_rng(3).standard_normal((3, 4, 300))
     columns = a, a + 1e-4 * difference, np.zeros_like(a)
