@@ -71,14 +71,14 @@ def at_budgets(bundle: Path, prompts: list[str]) -> None:
 
 
 def over_ranges(bundle: Path, prompts: list[str]) -> None:
-    """One plan of a third of the evaluations. Each guidance scale meets each size, on other prompts and seeds."""
+    """One plan of a third of the evaluations. Each guidance scale meets each size, on seeds of their own."""
     if "ranged" not in Bundle(bundle).manifest.plans:
         tune(bundle, PROMPTS, name="ranged", speedup=3, guidance=(3, 9), sizes=[SizeRange((64, 64), (96, 96))])
     groups: defaultdict[str, tuple[list[float], list[float]]] = defaultdict(lambda: ([], []))
     with fewstep.load(bundle) as pipeline:
         for at, (scale, (width, height)) in enumerate(product(JUDGED_SCALES, JUDGED_SIZES)):
             options: Options = {"guidance_scale": scale, "width": width, "height": height, "seed": at * len(prompts)}
-            pair = _beside_the_solver(pipeline, prompts[at % 4 :: 4], ["ranged"], options)["ranged"]
+            pair = _beside_the_solver(pipeline, prompts, ["ranged"], options)["ranged"]
             for label in f"guidance {scale:g}", f"{width}x{height}":
                 for scores, new in zip(groups[label], pair, strict=True):
                     scores.extend(new)
