@@ -2,7 +2,6 @@
 
 import logging
 
-import lycoris
 import peft
 import pytest
 import torch
@@ -22,8 +21,6 @@ from fewstep_export.weights import Weights
 from tests import single_files
 from tests.loras import FAMILIES, OPTIONS, PROMPT, fresh_pipeline, with_room
 
-logging.getLogger("LyCORIS").setLevel(logging.ERROR)
-
 
 def small_network():
     torch.manual_seed(0)
@@ -39,6 +36,10 @@ def perturb(parameters, spread=0.1):
 
 def train_with_lycoris(network, path, strength=1.0, spread=0.1, **options):
     """Leave the LyCORIS applied to the network."""
+    pytest.importorskip("torch", minversion="2.7", reason="LyCORIS cannot be imported with an older PyTorch")
+    import lycoris
+
+    logging.getLogger("LyCORIS").setLevel(logging.ERROR)
     adapter = lycoris.create_lycoris(
         network, strength, linear_dim=8 if options["algo"] == "boft" else 2, linear_alpha=1.5, **options
     )
