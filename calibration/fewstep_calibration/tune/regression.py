@@ -60,7 +60,6 @@ def regress(each: Matrix, shares: Matrix) -> Regression:
         counts = 1 / (1 + errors / np.quantile(errors, 0.25)) ** 2
     equations = normal_equations(counts)
     solutions = [solve(*equations, ridge) for ridge in RIDGES]
-    # Judged by the best pictures alone, the ridge would be too small for int8. These counts are PSNR's.
-    totals = np.array([np.sqrt(counts) @ errors for _, errors in solutions])
+    totals = np.array([counts @ errors for _, errors in solutions])
     chosen = np.flatnonzero(totals <= totals.min() * (1 + TOLERANCE))[-1]
     return Regression(solutions[chosen][0], counts, float(RIDGES[chosen]))
