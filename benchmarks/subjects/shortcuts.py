@@ -30,8 +30,8 @@ Modes = dict[str, list[tuple[Workload, Shortcut | None]]]
 MATCHES = {
     ("fp16", "half"): {"compiled": Shortcut(10, interval=2)},
     ("fp16", "quarter"): {"compiled": Shortcut(11)},
-    ("fp8", "half"): {"compiled": Shortcut(8), "compiled fp8": Shortcut(8, interval=3)},
-    ("fp8", "quarter"): {"compiled": Shortcut(7), "compiled fp8": Shortcut(8, interval=4)},
+    ("fp8", "half"): {"compiled": Shortcut(7), "compiled fp8": Shortcut(15)},
+    ("fp8", "quarter"): {"compiled": Shortcut(7), "compiled fp8": Shortcut(10)},
     ("int8", "quarter"): {"eager": Shortcut(9), "bf16": Shortcut(9)},
 }
 SOURCE = (
