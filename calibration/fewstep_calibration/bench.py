@@ -19,7 +19,7 @@ from typing import Any
 import msgspec
 
 import fewstep
-from fewstep.backends.gpus import device_index, find_gpus
+from fewstep.backends import gpus
 from fewstep.request.planning import plan_for
 
 # No timed prompt comes twice in a process, so the prompt cache does not flatter the times.
@@ -108,7 +108,7 @@ def _measure(loading: Mapping[str, Any], settings: Mapping[str, Any], runs: int,
         backend = pipeline.executor.backend
         return Measurement(
             backend=backend.name,
-            device="cpu" if backend.device == "cpu" else find_gpus()[device_index(backend.device)].name,
+            device="cpu" if backend.device == "cpu" else gpus.find_gpus()[gpus.device_index(backend.device)].name,
             precision=pipeline.precision,
             plan=first[0].plan,
             size=f"{first[0].width}x{first[0].height}",

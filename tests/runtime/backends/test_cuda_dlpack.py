@@ -1,5 +1,7 @@
 """Arrays to and from other libraries: their order and lifetime, on the CUDA double."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -35,7 +37,8 @@ def waits(driver):
 @pytest.mark.parametrize("stream", [None, DEFAULT_STREAM])
 def test_a_consumers_stream_waits_for_the_array_and_the_host_does_not(backend, driver, stream):
     exported = backend.to_dlpack(backend.upload(PIXELS))
-    taken = torch.from_dlpack(exported.__dlpack__(stream=stream, max_version=(1, 0)))
+    capsule = exported.__dlpack__(stream=stream, max_version=(1, 0))
+    taken = np.from_dlpack(SimpleNamespace(__dlpack__=lambda **_: capsule))
     assert (exported.shape, exported.dtype, exported.__dlpack_device__()) == (PIXELS.shape, np.uint8, (2, 0))
     assert not waits(driver)
     finish_default_stream(driver)
