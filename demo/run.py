@@ -14,11 +14,10 @@ from fewstep.backends.gpus import find_gpus
 DEMO = Path(__file__).parent
 OUT = Path("build/demo")
 PROMPTS = ["a red circle left of a blue square", "a yellow triangle above a green circle"]
-LCM = {"lora": DEMO / "lcm-lora.safetensors", "sampler": "lcm", "steps": 4, "guidance": 1, "schedule": "even"}
 # By bundle: its caption, and its export options.
-BUNDLES = {
+BUNDLES: dict[str, tuple[str, list[object]]] = {
     "euler": ("28 Euler steps", []),
-    "lcm": ("4 LCM steps", [f"--{name}={value}" for name, value in LCM.items()]),
+    "lcm": ("4 LCM steps", ["--lora", DEMO / "lcm-lora.safetensors", "--shift", 3]),
 }
 TILE, CAPTION, GAP = 192, 24, 4
 
