@@ -223,7 +223,7 @@ def test_like_fetches_what_was_on_the_hub_and_asks_for_the_rest(hub, tmp_path, m
     lora, outline = ROOT / "demo" / "lcm-lora.safetensors", ROOT / "demo" / "outline.png"
     commit = hub.push("acme/outline", ROOT / "demo" / "controlnet")
     first = ["--controlnet=edge=acme/outline", f"--lora={lora}:0.1", f"--control=edge={outline}:0.5", "--no-t5"]
-    small = ["--size=24", "--steps=3", "--guidance=1", "--min-psnr=5", "--max-sequence-length=4"]
+    small = ["--size=24", "--sampler=euler", "--steps=3", "--guidance=1", "--min-psnr=5", "--max-sequence-length=4"]
     assert run("optimize", DEMO, "old", *first, *small, "--device=cpu").exit_code == 0
     hub.push("acme/outline", {"README.md": b"moved"})
     refused = run("optimize", DEMO, "new", "--like=old", "--device=cpu").stderr

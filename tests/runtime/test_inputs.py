@@ -59,7 +59,7 @@ def test_an_array_may_have_one_channel():
     [
         (PHOTO.convert("I"), "all below 256"),
         (PIXELS.transpose(2, 0, 1), r"shape \(3, 12, 20\)"),
-        (torch.zeros(8, 8, dtype=torch.bfloat16), "Give it as uint8"),
+        (torch.zeros(8, 8, requires_grad=True), "Give it as uint8"),
         (io.BytesIO(b"ftypheic"), "format is not known"),
         ("~nobody-at-all/a.png", "No such file"),
     ],

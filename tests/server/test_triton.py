@@ -43,6 +43,8 @@ def triton(bundle, tmp_path, capfd):
     config += 'parameters { key: "FORCE_CPU_ONLY_INPUT_TENSORS" value { string_value: "yes" } }'  # Triton's own
     (model / "config.pbtxt").write_text(config.replace('"/bundle"', json.dumps(str(bundle))))
     stubs = wheel / "tritonserver" / "python_backend_stubs" / sysconfig.get_python_version()
+    if not stubs.exists():
+        pytest.skip(f"nvidia-pytriton has no back end for Python {stubs.name}")
     backends = shutil.copytree(wheel / "tritonserver" / "backends", folder / "backends")
     shutil.copy(stubs / "triton_python_backend_stub", backends / "python")
     with ExitStack() as stack:
