@@ -1,5 +1,5 @@
 # The server and one back end, with no PyTorch and no export tools. See docs/serving.md.
-FROM python:3.12-slim AS install
+FROM python:3.14-slim AS install
 # The extra that installs a back end: tensorrt, tensorrt-rtx, cuda or cpu.
 ARG BACKEND=tensorrt
 # Engines load only in the exact version that built them.
@@ -16,7 +16,7 @@ RUN case "$BACKEND" in tensorrt*) \
     && python -m venv /opt/fewstep \
     && /opt/fewstep/bin/pip install --no-cache-dir ".[server,$BACKEND]" $pin
 
-FROM python:3.12-slim
+FROM python:3.14-slim
 COPY --from=install /opt/fewstep /opt/fewstep
 RUN useradd --create-home --uid 10001 fewstep
 USER 10001

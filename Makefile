@@ -1,27 +1,24 @@
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
-OLDEST := build/oldest
-WORKERS := --numprocesses 2 --dist loadfile
+TRITON := build/triton
 
-.PHONY: test test-oldest lint reference demo gpu-check
+.PHONY: test test-triton lint reference demo gpu-check
 
 # Idle threads spin, on the core that the other worker needs.
-test test-oldest: export OMP_NUM_THREADS = 1
-test test-oldest: export ORT_INTRA_OP_NUM_THREADS = 1
+test: export OMP_NUM_THREADS = 1
+test: export ORT_INTRA_OP_NUM_THREADS = 1
 
 test: lint
-	$(BIN)/pytest $(WORKERS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
-# The oldest Python and the lower bounds in pyproject.toml. Ray is left out, as it would raise some of them.
-test-oldest: | $(BIN)/python
-	$(PIP) uv
-	$(BIN)/uv venv --quiet --clear --python 3.11 $(OLDEST)
-	$(BIN)/uv pip compile --quiet --python $(OLDEST) --resolution lowest-direct --output-file $(OLDEST)/versions.txt \
-		$(addprefix --extra=,cpu distill server tensorrt-rtx xla) pyproject.toml
-	$(BIN)/uv pip install --quiet --python $(OLDEST) --constraints $(OLDEST)/versions.txt --editable ".[test,tensorrt-rtx]"
-	$(OLDEST)/bin/pytest $(WORKERS)
+# Triton has no back end for the project's Python. Later clients cap ml-dtypes, and of pytriton only the server is used.
+test-triton:
+	python3.12 -m venv $(TRITON)
+	$(TRITON)/bin/pip install --quiet --editable ".[test]" "tritonclient[http]<2.70"
+	$(TRITON)/bin/pip install --quiet --no-deps nvidia-pytriton
+	$(TRITON)/bin/pytest tests/server/test_triton.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -38,7 +35,7 @@ demo: $(VENV)/.demo
 
 # Installs nothing, so that it runs without a network: see docs/performance.md for what it needs.
 gpu-check:
-	$(PYTHON) -m benchmarks.gpu_check $(if $(MODEL),--model $(MODEL))
+	python3 -m benchmarks.gpu_check $(if $(MODEL),--model $(MODEL))
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -50,6 +47,4 @@ $(VENV)/.demo: pyproject.toml | $(BIN)/python
 
 $(VENV)/.dev: pyproject.toml $(VENV)/.demo
 	$(PIP) --editable ".[dev]"
-# Only its Triton server is used, so its old pins do not matter.
-	$(PIP) --no-deps nvidia-pytriton || echo "Triton does not install here, so its tests will skip."
 	touch $@

@@ -13,17 +13,15 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from http.client import HTTPConnection
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from prometheus_client.parser import text_string_to_metric_families
-
-T = TypeVar("T")
 
 ROOT = Path(__file__).resolve().parents[2]
 FEWSTEP = ("-m", "fewstep_cli")
 
 
-def wait_for(condition: Callable[[], T | None], seconds: float = 180) -> T:
+def wait_for[T](condition: Callable[[], T | None], seconds: float = 180) -> T:
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         if time.monotonic() > deadline:

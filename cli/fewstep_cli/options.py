@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import MISSING
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import click
 
@@ -16,8 +16,6 @@ from fewstep.manifest.model import Defaults
 from fewstep.request.adapters import STEERING_OPTIONS
 from fewstep.request.sampling import MAX_STEPS
 from fewstep.request.settings import OPTIONS
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 PRECISIONS = ("fp16", "bf16", "fp32", "int8", "fp8")
 _SAMPLING = [name for name in Defaults.__struct_fields__ if OPTIONS[name].flag]
@@ -75,7 +73,7 @@ _TYPES: dict[str, tuple[Any, str]] = {
 }
 
 
-def combined(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
+def combined[F: Callable[..., Any]](*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
     def apply(function: F) -> F:
         for decorator in reversed(decorators):
             function = decorator(function)
@@ -108,7 +106,7 @@ backend_options = combined(
 )
 
 
-def precision_option(default: str = "as optimized, or as exported") -> Callable[[F], F]:
+def precision_option[F: Callable[..., Any]](default: str = "as optimized, or as exported") -> Callable[[F], F]:
     description = f"Which of the bundle's precisions.  [default: {default}]"
     return click.option("--precision", type=click.Choice(PRECISIONS), help=description)
 
@@ -117,7 +115,7 @@ def precision_option(default: str = "as optimized, or as exported") -> Callable[
 load_options = combined(backend_options, precision_option(), plan_option, exact_option, trust_option)
 
 
-def request_option(name: str, whose: str = "the bundle's") -> Callable[[F], F]:
+def request_option[F: Callable[..., Any]](name: str, whose: str = "the bundle's") -> Callable[[F], F]:
     """The command-line form of one of the library's options."""
     option = OPTIONS[name]
     default = whose if name in Defaults.__struct_fields__ else option.default
@@ -133,7 +131,7 @@ def request_option(name: str, whose: str = "the bundle's") -> Callable[[F], F]:
     return click.option(str(option.flag), name, type=kind, metavar=metavar, help=text)
 
 
-def sampling_options(whose: str = "the bundle's") -> Callable[[F], F]:
+def sampling_options[F: Callable[..., Any]](whose: str = "the bundle's") -> Callable[[F], F]:
     """The settings that a bundle has defaults for; `take_settings` turns them into keywords."""
     return combined(
         click.option("--size", type=size, metavar="WxH", help=f"Width and height in pixels.  [default: {whose}]"),
@@ -141,7 +139,7 @@ def sampling_options(whose: str = "the bundle's") -> Callable[[F], F]:
     )
 
 
-def coverage_options(whose: str = "the bundle's") -> Callable[[F], F]:
+def coverage_options[F: Callable[..., Any]](whose: str = "the bundle's") -> Callable[[F], F]:
     """As `sampling_options`, for a plan, which covers ranges of size and guidance and several step counts."""
     around = f"[default: a range around {whose}]"
     return combined(
@@ -160,7 +158,7 @@ def coverage_options(whose: str = "the bundle's") -> Callable[[F], F]:
     )
 
 
-def request_options() -> Callable[[F], F]:
+def request_options[F: Callable[..., Any]]() -> Callable[[F], F]:
     """Every option of a request, but for the plan, which is among `load_options`."""
     others = [
         name for name, option in OPTIONS.items() if option.flag and name not in ("plan", *Defaults.__struct_fields__)
@@ -168,7 +166,7 @@ def request_options() -> Callable[[F], F]:
     return combined(sampling_options(), *map(request_option, others))
 
 
-def size_ranges_option(description: str) -> Callable[[F], F]:
+def size_ranges_option[F: Callable[..., Any]](description: str) -> Callable[[F], F]:
     return click.option("--size", "sizes", type=size_range, multiple=True, metavar="WxH[:WxH]", help=description)
 
 

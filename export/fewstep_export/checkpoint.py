@@ -12,7 +12,7 @@ from fewstep.io.tensor_files import Stored
 from fewstep.lora.files import T5
 from fewstep.lora.kinds import Array
 from fewstep.manifest.stored import MANIFEST
-from fewstep_export.configs import C, parse_config
+from fewstep_export.configs import Config, parse_config
 from fewstep_export.markers import marked_scheduler
 from fewstep_export.scaled_weights import require_readable_method
 from fewstep_export.single_file import SingleFile
@@ -125,7 +125,7 @@ class Checkpoint:
             return values if component in self._folders else marked_scheduler(str(unet.path), marked, values)
         return values | self._extensions.get(component, ({}, {}))[0]
 
-    def config(self, component: str, kind: type[C], file: str = "config.json") -> C:
+    def config[C: Config](self, component: str, kind: type[C], file: str = "config.json") -> C:
         return parse_config(f"{component}/{file}", self.json(f"{component}/{file}"), kind)
 
     def weights(self, component: str) -> Weights:

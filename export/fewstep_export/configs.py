@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal, TypeVar, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, ClassVar, Literal, get_args, get_origin, get_type_hints
 
 import msgspec
 
@@ -23,10 +23,7 @@ class Config(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     allows_unknown: ClassVar[bool] = False
 
 
-C = TypeVar("C", bound=Config)
-
-
-def parse_config(source: str, values: Mapping[str, Any], kind: type[C]) -> C:
+def parse_config[C: Config](source: str, values: Mapping[str, Any], kind: type[C]) -> C:
     options = {
         name: int(value) if isinstance(value, float) and value.is_integer() else value  # one is written 1 or 1.0
         for name, value in values.items()

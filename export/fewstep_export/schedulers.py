@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
@@ -22,8 +22,6 @@ from fewstep.manifest.schedules import (
 from fewstep.sampling.levels import CURVES
 from fewstep_export.checkpoint import Checkpoint
 from fewstep_export.configs import Config, Factor, parse_config
-
-S = TypeVar("S", bound=Schedule)
 
 # The samplers of models that were distilled to a few steps, with their guidance.
 DISTILLED_SAMPLERS = ("lcm", "tcd")
@@ -281,7 +279,7 @@ def _preconditioning(config: EdmConfig | ConsistencyConfig) -> dict[str, object]
     }
 
 
-def _schedule(kind: type[S], **fields: object) -> S:
+def _schedule[S: Schedule](kind: type[S], **fields: object) -> S:
     try:
         return msgspec.convert(fields, kind)
     except msgspec.ValidationError as error:

@@ -21,7 +21,7 @@ import pytest
 from benchmarks.harness.server_process import ROOT, get, wait_for
 from tests.server.clients import STEPS, distance, example, expected, file_of
 
-pytestmark = pytest.mark.skipif(not find_spec("pytriton"), reason="nvidia-pytriton is not installed")
+pytestmark = pytest.mark.skipif(not find_spec("pytriton"), reason="`make test-triton` runs these")
 BATCH = 3
 SERVICES = ("http", "grpc", "metrics")
 

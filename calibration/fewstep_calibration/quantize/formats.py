@@ -95,7 +95,7 @@ def round_weight(
         # A matrix product can apply one scale itself, where one for each row takes another pass.
         if format_ == FP8 and weight.ndim == 2:
             peaks = np.concatenate(list(pool.map(lambda piece: np.abs(read(piece)[1]).max(1), pieces)))
-            shared_peak = peaks.max() if (peaks[peaks > 0] * FP8_ROW_SPREAD >= peaks.max()).all() else 0
+            shared_peak = float(peaks.max()) if (peaks[peaks > 0] * FP8_ROW_SPREAD >= peaks.max()).all() else 0
         list(pool.map(round_piece, pieces))
     return Rounded(values.reshape(weight.shape), scales), drift
 

@@ -54,7 +54,7 @@ def regress(each: Matrix, shares: Matrix) -> Regression:
         residuals = np.pad(shares @ weights, ((0, 0), (0, 1)), constant_values=-1)
         return weights, np.maximum(np.einsum("pi,pij,pj->p", residuals, each, residuals), _TINY)
 
-    counts = np.ones(len(each))
+    counts: Matrix = np.ones(len(each))
     for _ in range(_ROUNDS):
         _, errors = solve(*normal_equations(counts), RIDGES[0])
         counts = 1 / (1 + errors / np.quantile(errors, 0.25)) ** 2

@@ -35,13 +35,13 @@ class Search:
         keys = {key: at for at, key in enumerate(samples)}
         self._latents = np.array([keys["latent", index] for index in range(count + 1)])
         # The columns that an evaluation adds, by what is spent on it. Only a whole one has its operations.
-        self._options = []
+        self._options = list[list[list[int]]]()
         for index, made in enumerate(recording.plans[0].evaluations):
             whole = [at for (source, own), at in keys.items() if own == index and source != "latent"]
             self._options.append([[], *[[keys["conditional", index]]] * made.guided, whole])
         each = grams(list(samples.values()))
         coarse = [column for options in self._options[::3] for column in options[-1]]
-        columns = [self._latents[0], *coarse, self._latents[-1]]
+        columns = np.array([self._latents[0], *coarse, self._latents[-1]])
         counts = regress(each[:, columns][:, :, columns], np.ones((len(each), 1))).counts
         self._gram = with_ridge(np.tensordot(counts / counts.sum(), each, 1), RIDGES[0])
 
@@ -64,7 +64,7 @@ class Search:
     def _log_error(self, chosen: tuple[int, ...], growth: float) -> float:
         indices = np.flatnonzero(chosen)
         added = [self._options[index][chosen[index]] for index in indices]
-        columns = [self._latents[0], *(column for columns in added for column in columns)]
+        columns = np.array([self._latents[0], *(column for columns in added for column in columns)])
         following = np.append(indices[1:], self._count)
         targets, rows = self._latents[following], self._gram[columns]
         # One Cholesky factor solves every step's regression, since each step's columns start with the last one's.

@@ -8,7 +8,7 @@ from fewstep.errors import CheckpointError, invalid
 from fewstep.io.repository import Repository
 from fewstep.manifest.adapters import CONTROLNET_NAME, ControlNet
 from fewstep_export.checkpoint import Folder, Location, weight_files, weight_variants
-from fewstep_export.configs import C, Config, parse_config
+from fewstep_export.configs import Config, parse_config
 from fewstep_export.graph import GraphBuilder
 from fewstep_export.single_file import SingleFile
 from fewstep_export.weights import Weights
@@ -64,7 +64,7 @@ class ControlNetSource:
             self._refuse_other_kinds(self.weights.__contains__)
         self.weights.way_out = "Use a ControlNet that was made for this model, from its diffusers folder if it has one."
 
-    def config(self, class_name: str, kind: type[C], from_weights: Callable[[], Json]) -> C:
+    def config[C: Config](self, class_name: str, kind: type[C], from_weights: Callable[[], Json]) -> C:
         """Return its config. `from_weights` works out that of a single file."""
         found = next((name for name, mark in _MARKS.items() if mark in self.weights), "no ControlNet of a known kind")
         if (found := (self._config or {}).get("_class_name", found)) != class_name:

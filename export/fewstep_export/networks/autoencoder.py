@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from fewstep_export.graph import FLOAT32, GraphBuilder, Value, concat
 from fewstep_export.layers import Module
@@ -76,7 +75,7 @@ def image_encoder(
     return graph
 
 
-def _normalization(config: AutoencoderConfig) -> tuple[ArrayLike, ArrayLike]:
+def _normalization(config: AutoencoderConfig) -> tuple[Any, Any]:
     """The sampler's latents are the autoencoder's, less the second of these and times the first."""
     if isinstance(config, vae.VaeConfig) and config.latents_mean and config.latents_std:
         mean, deviation = np.reshape([config.latents_mean, config.latents_std], (2, 1, -1, 1, 1))

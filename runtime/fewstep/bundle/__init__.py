@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from fewstep.bundle.cleanup import DERIVED, OWNER, delete_unlisted, derived_folders, lock_folder
 from fewstep.bundle.hub import open_on_hub
@@ -17,8 +17,6 @@ from fewstep.io.storage import flush_to_disk, remove_temporaries, require_disk_s
 from fewstep.manifest import File, Graph, Manifest, files_in
 from fewstep.manifest.graph_files import GraphFiles
 from fewstep.manifest.stored import MANIFEST, RESTORE, path_inside, read_manifest, write_manifest
-
-T = TypeVar("T")
 
 _REDERIVE = "Copy the bundle again, or repeat the `fewstep calibrate`, `tune` or `build` that made this file."
 
@@ -94,7 +92,7 @@ class Bundle:
             return False
         return True
 
-    def read(self, file: File, parse: Callable[[Path], T]) -> T:
+    def read[T](self, file: File, parse: Callable[[Path], T]) -> T:
         """Parse a small file once, and keep the result."""
         if file not in self._parsed:
             self._parsed[file] = parse(self.path(file))

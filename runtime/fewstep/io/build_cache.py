@@ -9,7 +9,7 @@ import shutil
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import msgspec
 import xxhash
@@ -21,15 +21,13 @@ from fewstep.io.files import digest_of
 from fewstep.io.storage import link_or_copy
 from fewstep.version import __version__
 
-T = TypeVar("T")
-
 LIMIT_VARIABLE = "FEWSTEP_CACHE_GB"
 # Enough for all that `optimize` makes of FLUX.1, the largest model, so that its next fine-tune still finds T5's files.
 DEFAULT_GB = 64
 _RECORD = "record.json"
 
 
-class Made(NamedTuple, Generic[T]):
+class Made[T](NamedTuple):
     record: T
     cached: bool
 
@@ -39,7 +37,7 @@ class _Entry(msgspec.Struct):
     record: msgspec.Raw
 
 
-def made_once(key: object, paths: Sequence[Path], make: Callable[[], T], kind: type[T], *, link: bool) -> Made[T]:
+def made_once[T](key: object, paths: Sequence[Path], make: Callable[[], T], kind: type[T], *, link: bool) -> Made[T]:
     """Fill `paths` from the cache, or else call `make`, which writes them and returns a record of type `kind`.
 
     `key` is all that decides the files. With `link` they share their disk with the cache, so nothing may change them.
@@ -84,7 +82,7 @@ def _lock(name: str) -> FileLock:
     return FileLock(folder / name)
 
 
-def _take(folder: Path, paths: Sequence[Path], kind: type[T], place: Callable[[Path, Path], object]) -> T:
+def _take[T](folder: Path, paths: Sequence[Path], kind: type[T], place: Callable[[Path, Path], object]) -> T:
     entry = msgspec.json.decode((folder / _RECORD).read_bytes(), type=_Entry)
     for at, (path, digest) in enumerate(zip(paths, entry.digests, strict=True)):
         place(folder / str(at), path)
@@ -95,7 +93,9 @@ def _take(folder: Path, paths: Sequence[Path], kind: type[T], place: Callable[[P
     return msgspec.json.decode(entry.record, type=kind)
 
 
-def _put(folder: Path, paths: Sequence[Path], record: T, place: Callable[[Path, Path], object], limit: float) -> None:
+def _put[T](
+    folder: Path, paths: Sequence[Path], record: T, place: Callable[[Path, Path], object], limit: float
+) -> None:
     entry = _Entry(list(map(digest_of, paths)), msgspec.Raw(msgspec.json.encode(record)))
     folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)  # engines are native code
     with _lock("all"):

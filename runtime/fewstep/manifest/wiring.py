@@ -1,6 +1,6 @@
 """What each graph is for, and where its inputs come from."""
 
-from typing import Literal, TypeVar
+from typing import Literal
 
 import msgspec
 
@@ -61,7 +61,6 @@ class FromControlNets(Record, frozen=True, tag_field="from", tag="controlnets"):
 
 
 Origin = FromGraph | FromRequest | FromEdit | FromLoras | FromControlNets
-T = TypeVar("T", bound=Origin)
 
 
 class Wiring(Record, frozen=True):
@@ -70,5 +69,5 @@ class Wiring(Record, frozen=True):
     role: Role
     inputs: dict[str, Origin] = msgspec.field(default_factory=dict)
 
-    def inputs_from(self, kind: type[T]) -> dict[str, T]:
+    def inputs_from[T: Origin](self, kind: type[T]) -> dict[str, T]:
         return {name: origin for name, origin in self.inputs.items() if isinstance(origin, kind)}

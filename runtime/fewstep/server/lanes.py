@@ -3,11 +3,8 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
 
 from fewstep.server.errors import ApiError, explain
-
-T = TypeVar("T")
 
 # Up to 1448 x 1448, which covers the sizes that models are trained on.
 SMALL_PIXELS = 2 << 20
@@ -22,7 +19,7 @@ class Lane:
         self.slots = asyncio.Semaphore(SLOTS)
         self._thread = ThreadPoolExecutor(1, "fewstep-uploads")
 
-    async def run(self, work: Callable[[], T]) -> T:
+    async def run[T](self, work: Callable[[], T]) -> T:
         def attempt() -> T | ApiError:
             try:
                 return work()

@@ -4,7 +4,7 @@ import base64
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import IO, TypeVar, cast
+from typing import IO, cast
 
 from PIL import Image
 
@@ -26,7 +26,6 @@ _OPAQUE_MASK = "mask has no transparent pixels; give a PNG whose alpha is 0 wher
 
 # By their names in a form. An edit's further pictures are image[1], image[2] and so on.
 Files = Mapping[str, IO[bytes]]
-T = TypeVar("T")
 
 
 def is_file_field(name: str) -> bool:
@@ -37,7 +36,7 @@ def image_name(index: int) -> str:
     return f"image[{index}]" if index else "image"
 
 
-def images_in(values: Mapping[str, T]) -> list[T]:
+def images_in[T](values: Mapping[str, T]) -> list[T]:
     return [value for name, value in values.items() if name.startswith("image")]
 
 
@@ -75,7 +74,7 @@ def from_data_url(param: str, reference: object) -> bytes:
     raise invalid(param, f"{param} has {brief(reference)}; the server fetches and stores no files. Give {DATA_URL}.")
 
 
-def by_option(values: Mapping[str, T]) -> dict[str, object]:
+def by_option[T](values: Mapping[str, T]) -> dict[str, object]:
     """Arrange a value for each file as the pipeline's keywords."""
     named = {match[1]: value for name, value in values.items() if (match := _CONTROL.fullmatch(name)) and match[1]}
     if named and "control_image" in values:

@@ -99,7 +99,7 @@ class PromptEncoder:
 
         This is done on the host, once for a prompt, so it needs nothing of a graph or an engine.
         """
-        backend, weighed, before, after = self._executor.backend, {}, 0.0, 0.0
+        backend, weighed, before, after = self._executor.backend, {}, np.zeros(1), np.zeros(1)
         self._executor.require_finite((name, outputs["checksum"]) for name, (outputs, _) in group.items())
         for name, (outputs, tokens) in group.items():
             states = backend.download(outputs["hidden"]).astype(np.float32).reshape(*tokens.ids.shape, -1)
