@@ -45,6 +45,7 @@ def _session(model, weights):
     options = ort.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", weights)
+    options.add_session_config_entry("session.x64quantprecision", "1")  # or int8 saturates on a CPU without VNNI
     return ort.InferenceSession(model, options)
 
 
