@@ -1,7 +1,7 @@
 PYTHON ?= python$(shell cat .python-version)
 VENV ?= .venv
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip install --quiet
+INSTALL := $(BIN)/uv pip install --quiet --python $(VENV)
 TRITON := build/triton
 
 .PHONY: test test-triton lint reference demo gpu-check
@@ -9,6 +9,8 @@ TRITON := build/triton
 # Idle threads spin, on the core that the other worker needs.
 test: export OMP_NUM_THREADS = 1
 test: export ORT_INTRA_OP_NUM_THREADS = 1
+# The tests' models take longer to compile than to run.
+test: export XLA_FLAGS = --xla_backend_optimization_level=0
 
 test: lint
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
@@ -37,14 +39,15 @@ demo: $(VENV)/.demo
 gpu-check:
 	python3 -m benchmarks.gpu_check $(if $(MODEL),--model $(MODEL))
 
-$(BIN)/python:
+$(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet uv
 
-$(VENV)/.demo: pyproject.toml | $(BIN)/python
-	$(PIP) --editable ".[export,cpu]"
-	$(PIP) --editable ".[tensorrt-rtx]" || echo "TensorRT-RTX does not install here, so no engines will be built."
+$(VENV)/.demo: pyproject.toml | $(BIN)/uv
+	$(INSTALL) --editable ".[export,cpu]"
+	$(INSTALL) --editable ".[tensorrt-rtx]" || echo "TensorRT-RTX does not install here, so no engines will be built."
 	touch $@
 
 $(VENV)/.dev: pyproject.toml $(VENV)/.demo
-	$(PIP) --editable ".[dev]"
+	$(INSTALL) --editable ".[dev]"
 	touch $@

@@ -184,7 +184,7 @@ def test_diffusers_embeddings_give_the_prompts_picture(models, model, t5):
     with torch.no_grad():
         embeds = theirs.encode_prompt(**texts, **length, **more, device="cpu")
     given = dict(zip(names[::2] if model == "flux-dev" else names, embeds, strict=False))
-    options = {"num_inference_steps": 2, "seed": 1}
+    options = {"num_inference_steps": 2, "seed": 1, "width": 64, "height": 64}
     with fewstep.load(models.bundle(f"tiny:{model}", t5=t5), device="cpu") as pipeline:
         expected, result = pipeline.generate(**texts, **length, **options), pipeline.generate(**given, **options)
         again = pipeline.generate(**vars(result.settings[1])).images[0]
