@@ -4,16 +4,18 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(VENV)
 TRITON := build/triton
 
-.PHONY: test test-triton lint reference demo gpu-check
+.PHONY: test pytest test-triton lint reference demo gpu-check
 
-# Idle threads spin, on the core that the other worker needs.
-test: export OMP_NUM_THREADS = 1
-test: export ORT_INTRA_OP_NUM_THREADS = 1
+test: lint pytest
+
+# Idle threads spin, on a core that another worker needs.
+pytest: export OMP_NUM_THREADS = 1
+pytest: export ORT_INTRA_OP_NUM_THREADS = 1
 # The tests' models take longer to compile than to run.
-test: export XLA_FLAGS = --xla_backend_optimization_level=0
-
-test: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+pytest: export XLA_FLAGS = --xla_backend_optimization_level=0
+# Three workers keep two cores busy, since tests also wait for servers, downloads and each other's models.
+pytest: $(VENV)/.dev
+	$(BIN)/pytest --numprocesses 3 --dist loadfile
 
 # Triton has no back end for the project's Python. Later clients cap ml-dtypes, and of pytriton only the server is used.
 test-triton:
