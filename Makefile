@@ -1,7 +1,7 @@
 PYTHON ?= python$(shell cat .python-version)
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/uv pip install --quiet --python $(VENV)
+INSTALL := $(BIN)/uv pip install --quiet --python
 TRITON := build/triton
 
 .PHONY: test pytest test-triton lint reference demo gpu-check
@@ -14,14 +14,15 @@ pytest: export ORT_INTRA_OP_NUM_THREADS = 1
 # The tests' models take longer to compile than to run.
 pytest: export XLA_FLAGS = --xla_backend_optimization_level=0
 # Three workers keep two cores busy, since tests also wait for servers, downloads and each other's models.
+# Ordered by their count of tests, the files with one long test would run last, alone.
 pytest: $(VENV)/.dev
-	$(BIN)/pytest --numprocesses 3 --dist loadfile
+	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 # Triton has no back end for the project's Python. Later clients cap ml-dtypes, and of pytriton only the server is used.
-test-triton:
-	python3.12 -m venv $(TRITON)
-	$(TRITON)/bin/pip install --quiet --editable ".[test]" "tritonclient[http]<2.70"
-	$(TRITON)/bin/pip install --quiet --no-deps nvidia-pytriton
+test-triton: | $(BIN)/uv
+	$(BIN)/uv venv --quiet --allow-existing --python 3.12 $(TRITON)
+	$(INSTALL) $(TRITON) --editable ".[test]" "tritonclient[http]<2.70"
+	$(INSTALL) $(TRITON) --no-deps nvidia-pytriton
 	$(TRITON)/bin/pytest tests/server/test_triton.py
 
 lint: $(VENV)/.dev
@@ -46,10 +47,10 @@ $(BIN)/uv:
 	$(BIN)/pip install --quiet uv
 
 $(VENV)/.demo: pyproject.toml | $(BIN)/uv
-	$(INSTALL) --editable ".[export,cpu]"
-	$(INSTALL) --editable ".[tensorrt-rtx]" || echo "TensorRT-RTX does not install here, so no engines will be built."
+	$(INSTALL) $(VENV) --editable ".[export,cpu]"
+	$(INSTALL) $(VENV) --editable ".[tensorrt-rtx]" || echo "TensorRT-RTX does not install here, so no engines will be built."
 	touch $@
 
 $(VENV)/.dev: pyproject.toml $(VENV)/.demo
-	$(INSTALL) --editable ".[dev]"
+	$(INSTALL) $(VENV) --editable ".[dev]"
 	touch $@

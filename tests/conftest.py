@@ -24,8 +24,11 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="no NVIDIA GPU"))
 
 
-def pytest_collection_finish():
-    gc.freeze()  # or each collection walks through torch, JAX and diffusers
+@pytest.fixture(scope="session", autouse=True)
+def frozen_imports():
+    gc.freeze()  # or each garbage collection walks through torch, JAX and diffusers
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

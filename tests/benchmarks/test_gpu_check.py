@@ -19,7 +19,6 @@ WORKLOAD = Workload("test", 64, 1, 1.0)
 
 def rehearse(out, *options):
     """Return the scores of each workload, by contestant."""
-    pytest.importorskip("torch", minversion="2.8", reason="the peer's fp8 needs a newer PyTorch on the CPU")
     command = [sys.executable, "-m", "benchmarks.gpu_check", "--rehearse", "--out", out, *options]
     subprocess.run(command, cwd=ROOT, check=True)
     scores = {}

@@ -36,7 +36,6 @@ def perturb(parameters, spread=0.1):
 
 def train_with_lycoris(network, path, strength=1.0, spread=0.1, **options):
     """Leave the LyCORIS applied to the network."""
-    pytest.importorskip("torch", minversion="2.7", reason="LyCORIS cannot be imported with an older PyTorch")
     import lycoris
 
     logging.getLogger("LyCORIS").setLevel(logging.ERROR)
