@@ -1,4 +1,7 @@
-"""Compile a bundle's graph for an H100 without one, and list the kernels. Needs `jax[cuda13]`."""
+"""Compile a bundle's graph for an H100 without one, and list the kernels. Needs `jax[cuda13]`.
+
+JAX 0.12 cannot compile cuDNN's attention with no device: use 0.11, or `--choose tokamax`.
+"""
 
 import functools
 import math
@@ -48,7 +51,7 @@ def compile_for_h100(model: OnnxGraph, inputs: dict[str, tuple[Any, Any]], wante
 
     os.environ.update(JAX_SKIP_CUDA_CONSTRAINTS_CHECK="1", TOKAMAX_CROSS_COMPILE="1")
     device = topologies.get_topology_desc("h100", "cuda", target_config=H100, topology="1x1x1").devices[0]
-    spec = functools.partial(jax.ShapeDtypeStruct, sharding=jax.sharding.SingleDeviceSharding(device))
+    spec = functools.partial(jax.ShapeDtypeStruct, sharding=jax.sharding.make_single_device_sharding(device))
     options, model = compiler_options(model), for_gpu(model, choose)
     weights = {name: spec(array.shape, array.dtype) for name, array in model.weights.items()}
     function = jax.jit(functools.partial(lower, model), compiler_options=options)
@@ -119,7 +122,10 @@ def kernels(program: str) -> Iterator[tuple[str, int]]:
             yield f"{' '.join(target + epilogue)} ({operand}) -> {each.shape}", 0
         elif each.opcode == "fusion":
             fusion = computations[re.findall(r"calls=([^,\s]+)", each.rest)[0]]
-            yield f"{name.strip('%.0123456789')} -> {each.shape}", bytes_moved(fusion)
+            if any(part.opcode == "convolution" for part in fusion.values()):
+                yield f"convolution -> {each.shape}", 0
+            else:
+                yield f"{name.strip('%.0123456789')} -> {each.shape}", bytes_moved(fusion)
         elif each.opcode == "copy":
             yield f"copy -> {each.shape}", 2 * each.elements * each.item_size
 
@@ -141,6 +147,7 @@ def main(bundle: Path, name: str, precision: str | None, wanted: tuple[str, ...]
         "context_tokens": 333,
         "clip_tokens": 77,
         "distinct_tokens": 78,
+        "reference_tokens": 1,
         "evaluations": 28,
         "latent_height": cells,
         "latent_width": cells,
