@@ -39,8 +39,9 @@ demo: $(VENV)/.demo
 	$(BIN)/python -m demo.run
 
 # Installs nothing, so that it runs without a network: see docs/performance.md for what it needs.
+gpu-check: PYTHON = python3
 gpu-check:
-	python3 -m benchmarks.gpu_check $(if $(MODEL),--model $(MODEL))
+	$(PYTHON) -m benchmarks.gpu_check $(if $(MODEL),--model $(MODEL))
 
 $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)
