@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from fewstep.io.files import user_path
-from fewstep_cli.options import combined
+from fewstep_cli.options import Decorator, combined
 from fewstep_cli.source_options import split_scale
 
 _PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".avif")
@@ -74,7 +74,7 @@ def _as_keywords(command: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def adapter_options[F: Callable[..., Any]]() -> Callable[[F], F]:
+def adapter_options() -> Decorator:
     """The command receives these options as keywords of `Pipeline.generate`."""
     several = "Repeat it, or name a folder, for a picture for each prompt."
     shares: dict[str, Any] = {"multiple": True, "metavar": "[NAME=]SHARE", "callback": _shares}

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import MISSING
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import click
 
@@ -73,8 +73,14 @@ _TYPES: dict[str, tuple[Any, str]] = {
 }
 
 
-def combined[F: Callable[..., Any]](*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
-    def apply(function: F) -> F:
+class Decorator(Protocol):
+    """Adds options to a command, and keeps its type."""
+
+    def __call__[F: Callable[..., Any]](self, command: F, /) -> F: ...
+
+
+def combined(*decorators: Callable[[Any], Any]) -> Decorator:
+    def apply[F: Callable[..., Any]](function: F) -> F:
         for decorator in reversed(decorators):
             function = decorator(function)
         return function
@@ -106,7 +112,7 @@ backend_options = combined(
 )
 
 
-def precision_option[F: Callable[..., Any]](default: str = "as optimized, or as exported") -> Callable[[F], F]:
+def precision_option(default: str = "as optimized, or as exported") -> Decorator:
     description = f"Which of the bundle's precisions.  [default: {default}]"
     return click.option("--precision", type=click.Choice(PRECISIONS), help=description)
 
@@ -115,7 +121,7 @@ def precision_option[F: Callable[..., Any]](default: str = "as optimized, or as 
 load_options = combined(backend_options, precision_option(), plan_option, exact_option, trust_option)
 
 
-def request_option[F: Callable[..., Any]](name: str, whose: str = "the bundle's") -> Callable[[F], F]:
+def request_option(name: str, whose: str = "the bundle's") -> Decorator:
     """The command-line form of one of the library's options."""
     option = OPTIONS[name]
     default = whose if name in Defaults.__struct_fields__ else option.default
@@ -131,7 +137,7 @@ def request_option[F: Callable[..., Any]](name: str, whose: str = "the bundle's"
     return click.option(str(option.flag), name, type=kind, metavar=metavar, help=text)
 
 
-def sampling_options[F: Callable[..., Any]](whose: str = "the bundle's") -> Callable[[F], F]:
+def sampling_options(whose: str = "the bundle's") -> Decorator:
     """The settings that a bundle has defaults for; `take_settings` turns them into keywords."""
     return combined(
         click.option("--size", type=size, metavar="WxH", help=f"Width and height in pixels.  [default: {whose}]"),
@@ -139,7 +145,7 @@ def sampling_options[F: Callable[..., Any]](whose: str = "the bundle's") -> Call
     )
 
 
-def coverage_options[F: Callable[..., Any]](whose: str = "the bundle's") -> Callable[[F], F]:
+def coverage_options(whose: str = "the bundle's") -> Decorator:
     """As `sampling_options`, for a plan, which covers ranges of size and guidance and several step counts."""
     around = f"[default: a range around {whose}]"
     return combined(
@@ -158,7 +164,7 @@ def coverage_options[F: Callable[..., Any]](whose: str = "the bundle's") -> Call
     )
 
 
-def request_options[F: Callable[..., Any]]() -> Callable[[F], F]:
+def request_options() -> Decorator:
     """Every option of a request, but for the plan, which is among `load_options`."""
     others = [
         name for name, option in OPTIONS.items() if option.flag and name not in ("plan", *Defaults.__struct_fields__)
@@ -166,7 +172,7 @@ def request_options[F: Callable[..., Any]]() -> Callable[[F], F]:
     return combined(sampling_options(), *map(request_option, others))
 
 
-def size_ranges_option[F: Callable[..., Any]](description: str) -> Callable[[F], F]:
+def size_ranges_option(description: str) -> Decorator:
     return click.option("--size", "sizes", type=size_range, multiple=True, metavar="WxH[:WxH]", help=description)
 
 

@@ -10,7 +10,7 @@ import click
 
 from fewstep.manifest import FloatPrecision
 from fewstep.manifest.schedules import Prediction
-from fewstep_cli.options import combined
+from fewstep_cli.options import Decorator, combined
 
 
 def split_scale(value: str) -> tuple[str, float | None]:
@@ -38,7 +38,7 @@ def _by_name(example: str, _: click.Context, __: click.Parameter, values: Sequen
     return components
 
 
-def lora_option(text: str) -> Any:
+def lora_option(text: str) -> Decorator:
     return click.option("--lora", "loras", multiple=True, metavar="FILE[:SCALE]", callback=_strengths, help=text)
 
 
@@ -83,7 +83,7 @@ _source_options = combined(
 )
 
 
-def export_options(precision: str) -> Any:
+def export_options(precision: str) -> Decorator:
     """`precision` says in words which is the default. `export_keywords` reads these."""
     return combined(
         click.option(
