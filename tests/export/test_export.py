@@ -184,3 +184,10 @@ def test_a_lora_that_embeds_guidance_is_refused_at_strength_zero(models, tmp_pat
     with pytest.raises(CheckpointError, match="at strength 0"):
         export(models.checkpoint("tiny"), tmp_path / "bundle", loras={lora: 0})
     assert export(models.checkpoint("tiny"), tmp_path / "bundle", loras={lora: 1}).manifest.guidance == "embedded"
+
+
+@pytest.mark.parametrize("source", [{"controlnets": {"a": None}}, {"components": {"vae": 3}}, {"ip_adapter": ["a"]}])
+def test_a_source_that_is_no_path_is_refused(models, tmp_path, source):
+    with pytest.raises(CheckpointError, match="is not a path or a Hub id"):
+        export(models.checkpoint("tiny"), tmp_path / "bundle", **source)
+    assert not list(tmp_path.iterdir())

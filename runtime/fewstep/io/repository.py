@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from fewstep.errors import CheckpointError
+from fewstep.errors import CheckpointError, brief
 from fewstep.io.files import user_path
 from fewstep.io.hub import HubId, Snapshot
 
@@ -16,6 +16,8 @@ class Repository:
     """A folder or a file here, or one that a `HubId` names."""
 
     def __init__(self, location: str | os.PathLike[str]) -> None:
+        if not isinstance(location, str | os.PathLike):
+            raise CheckpointError(f"{brief(location)} is not a path or a Hub id (owner/name). Give one of those.")
         self.name = os.fspath(location)
         self.hub: Snapshot | None = None
         path = user_path(location)
