@@ -1,8 +1,9 @@
 """Running a bundle with some of its graphs replaced, on any back end."""
 
+import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import cycle, islice
 
 import numpy as np
@@ -33,6 +34,13 @@ class Runner:
     device: str  # "cpu" or "cuda:N"
     low_memory: bool
     progress: bool
+    loras: Mapping[str, str | os.PathLike[str]] = field(default_factory=dict)
+
+    def pipeline_on(self, executor: Executor, precision: str) -> Pipeline:
+        pipeline = Pipeline(self.bundle, executor, precision)
+        for name, location in self.loras.items():
+            pipeline.loras.add(name, location)
+        return pipeline
 
     @contextmanager
     def pipeline(self, replacements: Mapping[str, Graph], pictures: Sequence[Settings]) -> Iterator[Pipeline]:

@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 from fewstep import checks
 from fewstep.bundle import Bundle
 from fewstep.errors import RequestError, invalid
+from fewstep.lora.registry import checked_locations
 from fewstep.presets import open_preset, presets_for
 from fewstep.request.batching import batch_size
 from fewstep.request.coverage import require_covered
@@ -61,8 +62,7 @@ def load(
         loras: LoRA files, folders or Hub ids, by name. A request applies only those that it names.
         low_memory: Hold one network at a time, and load each again for each batch.
     """
-    if not isinstance(loras, Mapping | None):
-        raise invalid("loras", loras, "give each a name, as in {'ink': 'ink.safetensors'}")
+    loras = checked_locations(loras)
     forks.require_startable()
     opened = bundle if isinstance(bundle, Bundle) else Bundle(bundle, trust)
     presets = presets_for(opened, precision, plan, exact=checks.FLAG.check("exact", exact))
@@ -73,7 +73,7 @@ def load(
     try:
         opened.hold()
         pipeline = Pipeline(opened, executor, chosen.precision, chosen.plan)
-        for name, location in (loras or {}).items():
+        for name, location in loras.items():
             pipeline.loras.add(name, location)
         for name, wiring in opened.manifest.wiring.items():
             if (name in _ALWAYS_RUN or wiring.role == "text_encoder") and not low_memory:

@@ -119,7 +119,7 @@ def test_each_of_a_plans_weights_is_verified_and_a_size_that_it_lacks_is_no_fail
     assert [(check.subject, check.size[0], bool(check.faults)) for check in found.checks] == [
         (f"fp32, plan fast, {steps} steps", side, steps == 3) for steps in (2, 3) for side in (32, 48)
     ]
-    with pytest.raises(RequestError, match="Not verified: plan fast, as it does not cover that size"):
+    with pytest.raises(RequestError, match="Not verified: plan fast, as it does not cover the size asked for"):
         quickly(bundle)
 
 

@@ -1,6 +1,6 @@
 """What there is to verify in a bundle, and the least PSNR that each must reach."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ from fewstep import RequestError
 from fewstep.backends import gpus
 from fewstep.bundle import Bundle
 from fewstep.manifest.engines import SizeRange, covered, engines_by_target
-from fewstep.request.coverage import fit_for
+from fewstep.request.coverage import fit_for, require_covered
 from fewstep.request.keywords import Options
 from fewstep_calibration.quantize.calibration import MIN_PSNR
 from fewstep_calibration.runner import pictures_of
@@ -35,8 +35,19 @@ class Subject(NamedTuple):
         return self.precision + " engines" * self.engines + (f", plan {self.plan}" if self.plan else "") + self.detail
 
 
+def adapters_in(settings: Options) -> Options:
+    """Return the settings of LoRAs, ControlNets and the IP-Adapter, which a plan is verified with as they are."""
+    return split_steering(settings)[1] | {"loras": settings.get("loras")}
+
+
 def find_subjects(
-    bundle: Bundle, settings: Options, precision: str | None, plan: str | None, backend: str, device: str
+    bundle: Bundle,
+    settings: Options,
+    lora_digests: Mapping[str, str],
+    precision: str | None,
+    plan: str | None,
+    backend: str,
+    device: str,
 ) -> tuple[list[Subject], dict[str, str]]:
     """Return the subjects, and why each of the others is left out."""
     manifest, subjects, skipped = bundle.manifest, [], {}
@@ -74,14 +85,14 @@ def find_subjects(
             skipped[f"plan {name}"] = f"it was fitted on {at}, which is not verified here"
             continue
         try:
-            subjects += _plan_subjects(bundle, name, at, settings, sizes[at])
+            subjects += _plan_subjects(bundle, name, at, settings, lora_digests, sizes[at])
         except RequestError as error:
-            skipped[f"plan {name}"] = f"it does not cover that {error.param}"
+            skipped[f"plan {name}"] = f"it does not cover the {error.param} asked for"
     return subjects, skipped
 
 
 def _plan_subjects(
-    bundle: Bundle, name: str, precision: str, asked: Options, built: list[SizeRange]
+    bundle: Bundle, name: str, precision: str, asked: Options, lora_digests: Mapping[str, str], built: list[SizeRange]
 ) -> Iterator[Subject]:
     """Yield one for each number of steps and each shift. Steps and guidance in `asked` count if they are covered."""
     manifest, fitted = bundle.manifest, bundle.manifest.plans[name]
@@ -95,8 +106,9 @@ def _plan_subjects(
         sizes = [(asked.get("width") or defaults.width, asked.get("height") or defaults.height)]
     for steps, (width, height) in product(counts or covers.num_inference_steps, sizes):
         own: Any = {"width": width, "height": height, "num_inference_steps": steps, "guidance_scale": guidance}
-        own = {**msgspec.structs.asdict(defaults), **own, **split_steering(asked)[1]}
+        own = {**msgspec.structs.asdict(defaults), **own, **adapters_in(asked)}
         (picture,) = pictures_of(manifest, [""], 1, own | {"plan": name}, 0)
+        require_covered(manifest, picture, lora_digests)
         floor = min(fit_for(manifest, picture).psnr - MARGIN, _floor(bundle, precision))
         if (steps, picture.shift) not in seen:
             seen.add((steps, picture.shift))

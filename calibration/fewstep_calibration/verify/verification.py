@@ -5,7 +5,7 @@ import gc
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, cast
@@ -14,7 +14,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from fewstep import BackendError, BundleError, FewstepError, Pipeline, RequestError, Settings, checks
+from fewstep import BackendError, BundleError, FewstepError, RequestError, Settings, checks
 from fewstep.backends import open_backend, resolve_device
 from fewstep.backends.base import Backend
 from fewstep.bundle import Bundle
@@ -22,6 +22,7 @@ from fewstep.errors import IgnoredSettingWarning
 from fewstep.io.files import user_path
 from fewstep.io.progress import progress_bar
 from fewstep.io.storage import replacing, require_writable
+from fewstep.lora.registry import checked_locations
 from fewstep.manifest.model import Defaults
 from fewstep.metrics import MAX_PSNR
 from fewstep.request.keywords import Options
@@ -33,7 +34,7 @@ from fewstep_calibration.runner import Pictures, Runner, pictures_of, prompts_fo
 from fewstep_calibration.steering import split_steering
 from fewstep_calibration.verify import report
 from fewstep_calibration.verify.report import MAX_NETWORK_ERROR, Check, Shown, Verification
-from fewstep_calibration.verify.subjects import FLOAT_PSNR, Subject, find_subjects
+from fewstep_calibration.verify.subjects import FLOAT_PSNR, Subject, adapters_in, find_subjects
 from fewstep_calibration.verify.tracing import Following, Recording, Trace
 from fewstep_export.checkpoint import Checkpoint
 
@@ -64,6 +65,7 @@ def verify(
     settings: Options | None = None,
     precision: str | None = None,
     plan: str | None = None,
+    loras: Mapping[str, str | os.PathLike[str]] | None = None,
     backend: str = "auto",
     device: str | None = None,
     low_memory: bool = False,
@@ -72,20 +74,26 @@ def verify(
 ) -> Verification:
     """Compare a bundle's variants, engines and plans with its exported graphs, and all of them with `reference`.
 
-    `precision` and `plan` narrow that to one. `output` is where to write the HTML report.
+    `precision` and `plan` narrow that to one. Both sides apply `loras`, at their strengths in `settings` or else at 1.
+    `output` is where to write the HTML report.
     """
     if min_psnr is not None:
         checks.number("min_psnr", min_psnr, 0, MAX_PSNR)
     checks.integer("pictures", pictures, 1, MAX_PICTURES)
-    opened, settings = Bundle(bundle, trust), settings or {}
+    opened, loras = Bundle(bundle, trust), checked_locations(loras)
     opened.require_graphs()
     manifest, path = opened.manifest, None if output is None else _writable(user_path(output))
-    pictures_of(manifest, [""], 1, split_steering(settings)[1] | {"plan": plan} if plan else settings, SEED)
+    settings = settings or {}
+    (asked,) = pictures_of(manifest, [""], 1, adapters_in(settings) | {"plan": plan} if plan else settings, SEED)
+    strengths = dict.fromkeys(loras, 1.0) | asked.loras
+    settings = settings | {"loras": strengths or None}
     if reference is not None:
         require_only(Defaults.__struct_fields__, settings, "the reference is not given")
     prompts = list(prompts) if prompts and len(set(prompts)) == 1 else prompts_for(manifest, prompts).held_out
-    runner = Runner(opened, backend, resolve_device(device, precision or manifest.precision), low_memory, progress)
-    subjects, skipped = find_subjects(opened, settings, precision, plan, backend, runner.device)
+    device = resolve_device(device, precision or manifest.precision)
+    runner = Runner(opened, backend, device, low_memory, progress, loras)
+    digests = _lora_digests(runner, strengths) if strengths else {}
+    subjects, skipped = find_subjects(opened, settings, digests, precision, plan, backend, device)
     if not subjects and reference is None:
         raise RequestError(
             f"There is nothing to compare with the {manifest.precision} graphs of {opened.root}. "
@@ -165,6 +173,15 @@ def _graph_backend(runner: Runner, precision: str) -> Backend:
     return open_backend("auto", "cpu", runner.bundle.files(precision))
 
 
+def _lora_digests(runner: Runner, strengths: Mapping[str, float]) -> dict[str, str]:
+    """Read and check the LoRAs before the long part. Plans know them by these digests."""
+    precision = runner.bundle.manifest.precision
+    with closing(Executor(_graph_backend(runner, precision), runner.bundle.graphs())) as executor:
+        loras = runner.pipeline_on(executor, precision).loras
+        loras.check(strengths)
+        return {name: loras.digest(name) for name in loras}
+
+
 def _baseline(runner: Runner, settings: list[Settings]) -> _Baseline:
     bundle, precision = runner.bundle, runner.bundle.manifest.precision
     with closing(
@@ -172,7 +189,7 @@ def _baseline(runner: Runner, settings: list[Settings]) -> _Baseline:
     ) as executor:
         if runner.progress and executor.backend.device == "cpu" and runner.device != "cpu":
             print(_ON_THE_CPU, file=sys.stderr)
-        pipeline = Pipeline(bundle, executor, precision)
+        pipeline = runner.pipeline_on(executor, precision)
         controlnets = [name for name, wiring in bundle.manifest.wiring.items() if wiring.role == "controlnet"]
         with executor.hooked(recording := Recording(executor.backend, once=controlnets)):
             latents = pipeline.render(settings[:1]).latents
@@ -191,7 +208,7 @@ def _against_baseline(runner: Runner, subject: Subject, baseline: _Baseline, flo
         else:
             backend = _graph_backend(runner, precision)
         with closing(Executor(backend, bundle.graphs(precision), low_memory=runner.low_memory)) as executor:
-            pipeline = Pipeline(bundle, executor, precision)
+            pipeline = runner.pipeline_on(executor, precision)
             pipeline.batch_size(settings[0])  # refuses a size that has no engine
             if subject.plan is None:
                 # A variant's conditioning graphs hold the smoothing of the networks that they feed.
@@ -200,7 +217,7 @@ def _against_baseline(runner: Runner, subject: Subject, baseline: _Baseline, flo
                 following = Following(backend, baseline.trace, own=smoothed)
                 errors = following.errors
                 with executor.hooked(following):
-                    Pipeline(bundle, executor, precision).render(settings[:1])  # with a prompt cache of its own
+                    runner.pipeline_on(executor, precision).render(settings[:1])  # with a prompt cache of its own
             planned = [dataclasses.replace(picture, plan=subject.plan) for picture in settings]
             made = runner.render(pipeline, planned, subject.name)
     except FewstepError as error:  # the other subjects still get their verdicts

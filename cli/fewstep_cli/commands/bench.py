@@ -13,6 +13,7 @@ from fewstep.request.settings import resolve
 from fewstep_cli import options
 from fewstep_cli.adapter_options import adapter_options
 from fewstep_cli.output import print_json, print_table
+from fewstep_cli.source_options import lora_option, named_loras
 
 STAGES = ("encode", "condition", "denoise", "decode")
 
@@ -54,6 +55,7 @@ STAGES = ("encode", "condition", "denoise", "decode")
     help="Timed requests, after a warm-up.",
 )
 @options.sampling_options()
+@lora_option("Apply a run-time LoRA. Repeatable.")
 @adapter_options()
 @options.json_option
 def command(
@@ -74,6 +76,7 @@ def command(
     """
     from fewstep_calibration.bench import measure
 
+    loras, given["loras"] = named_loras(given["loras"])
     opened, settings = Bundle(bundle, trust), options.take_settings(given) | given
     # Mistakes are reported once, before any process is started.
     resolve(opened.manifest, "", settings)
@@ -91,15 +94,17 @@ def command(
             loading = {
                 "backend": backend,
                 "precision": precision,
-                "plan": plan or "",
+                "plan": "",
+                "loras": loras,
                 "device": device,
                 "low_memory": low_memory,
                 "trust": opened.hub and trust,
             }
             try:
-                # A pipeline would run the plain sampler where its plan does not cover the settings.
-                plan_for(opened, resolve(opened.manifest, "", settings | {"plan": plan})[0])
-                measured.append(measure({"bundle": bundle, **loading}, settings, runs))
+                # As the request's own, a plan that does not cover it is refused. Here that needs no loading.
+                request = settings | {"plan": plan}
+                plan_for(opened, resolve(opened.manifest, "", request)[0])
+                measured.append(measure({"bundle": bundle, **loading}, request, runs))
             except FewstepError as error:
                 skipped[" ".join(filter(None, (backend, precision, plan)))] = str(error)
             bar.update()

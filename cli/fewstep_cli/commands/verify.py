@@ -7,6 +7,7 @@ from fewstep_cli import options
 from fewstep_cli.adapter_options import adapter_options
 from fewstep_cli.output import print_json, print_table, quiet_diffusers
 from fewstep_cli.signals import cleaning_up
+from fewstep_cli.source_options import lora_option, named_loras
 
 
 @click.command("verify")
@@ -28,6 +29,7 @@ from fewstep_cli.signals import cleaning_up
 @click.option("--precision", type=click.Choice(options.PRECISIONS), help="Verify only this precision.")
 @click.option("--plan", metavar="NAME", help="Verify only this plan.")
 @options.sampling_options()
+@lora_option("Apply a run-time LoRA to both sides. Repeatable.")
 @adapter_options()
 @options.backend_options
 @options.trust_option
@@ -39,6 +41,7 @@ def command(bundle: str, reference: str | None, prompts: Path | None, as_json: b
     It writes an HTML report, and exits with 1 if any of them falls short.
     """
     settings = options.take_settings(given)
+    given["loras"], settings["loras"] = named_loras(given["loras"])
     quiet_diffusers()
     with options.needs_extra("export"):
         from fewstep_calibration.prompts import read_prompts

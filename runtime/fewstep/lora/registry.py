@@ -12,7 +12,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from fewstep.backends.base import Backend, Tensor
-from fewstep.errors import RequestError, brief
+from fewstep.errors import RequestError, brief, invalid
 from fewstep.lora import MAX_RANK
 from fewstep.lora.files import read_lora
 from fewstep.lora.layers import Factors
@@ -169,6 +169,12 @@ class Loras(Collection[str]):
                 "Export it with `--lora-rank`, or merge the LoRA with `fewstep export --lora`."
             )
         return self._layout
+
+
+def checked_locations(loras: Mapping[str, str | os.PathLike[str]] | None) -> Mapping[str, str | os.PathLike[str]]:
+    if not isinstance(loras, Mapping | None):
+        raise invalid("loras", loras, "give each a name, as in {'ink': 'ink.safetensors'}")
+    return loras or {}
 
 
 def _stacked(chosen: Mapping[str, _Lora], graph: str, module: str) -> Iterator[tuple[str, slice, Factors]]:
