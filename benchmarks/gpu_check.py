@@ -99,10 +99,11 @@ class Check:
         return after.result() and self.race.run(f"calibrate {precision}", stages.on_xla, gigabytes, *stage)
 
     def sd3(self, exported: Future[bool], variants: dict[str, Future[bool]]) -> None:
+        fitted = self.race.run("tune", stages.fit_plans, "sd3-medium", self.bundle("stand-in"), self.euler)
         if not exported.result():
             return
-        stage = stages.fit_plans, self.bundle("sd3-medium"), shortcuts.PLANS, self.euler, self.loading
-        fitted = self.race.run("tune", stages.on_xla, GIGABYTES["sd3-medium"], *stage)
+        if fitted:
+            stages.copy_plans(self.bundle("stand-in"), self.bundle("sd3-medium"), self.euler.side)
         euler = [Case(self.euler, plan) for plan in [None, *(shortcuts.PLANS if fitted else [])]]
         cases = [*euler, Case(self.lcm)]
         self.ours("sd3-medium", "fp16", cases, None if "fp8" in variants else euler[-1])

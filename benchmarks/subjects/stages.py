@@ -5,15 +5,21 @@ import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 from unittest import mock
+
+from msgspec.structs import replace
 
 from benchmarks.harness.race import Track
 from benchmarks.harness.workloads import Workload
 from benchmarks.subjects.shortcuts import PLANS
 from fewstep.backends.gpus import find_gpus
+from fewstep.bundle import Bundle
+from fewstep.bundle.cleanup import derived_folders
+from fewstep.manifest import Manifest
+from fewstep.manifest.engines import SizeRange
 from fewstep_cli.main import main
 
 PROMPTS = ["a red fox in deep snow", "a harbour at night"]
@@ -60,22 +66,44 @@ def make(_: Track, model: str, checkpoint: Path, tiny: bool, taesd: bool) -> Non
 
 
 def quantize(_: Track, bundle: Path, precision: str, workload: Workload, loading: dict[str, Any]) -> None:
-    """Random weights have no quality to search for, so one short picture does."""
+    """Random weights have no quality to search for, so one short, small picture does."""
     from fewstep_calibration.quantize import calibrate
 
-    settings: Any = workload.settings | {"num_inference_steps": 2}
+    settings: Any = workload._replace(side=min(workload.side, 256), steps=2).settings
     calibrate(bundle, precision, pictures=1, settings=settings, **RECIPE, **loading)
 
 
-def fit_plans(_: Track, bundle: Path, plans: Iterable[str], workload: Workload, loading: dict[str, Any]) -> None:
-    """With random weights only a plan's cost means anything, so nothing is searched."""
+def fit_plans(track: Track, model: str, stand_in: Path, workload: Workload) -> None:
+    """With random weights only a plan's cost means anything, so a tiny model's will do, and nothing is searched."""
     from fewstep_calibration.tune import tune
+    from fewstep_export.export import export
 
-    settings: Any = workload.settings
-    sizes = [(settings.pop("width"), settings.pop("height"))]
-    for name in plans:
-        goal: Any = {"name": name, "speedup": PLANS[name]}
-        tune(bundle, PROMPTS, **goal, sizes=sizes, pictures=2, quick=True, settings=settings, **loading)
+    make(track, model, checkpoint := stand_in.with_suffix(".checkpoint"), tiny=True, taesd=False)
+    export(checkpoint, stand_in)
+    settings: Any = {name: value for name, value in workload.settings.items() if name not in ("width", "height")}
+    options: Any = {"sizes": [(64, 64)], "pictures": 2, "quick": True, "settings": settings, "device": "cpu"}
+    for name, speedup in PLANS.items():
+        tune(stand_in, PROMPTS, name=name, speedup=speedup, **options)
+
+
+def copy_plans(stand_in: Path, bundle: Path, side: int) -> None:
+    """Give a bundle the plans from `fit_plans`, for pictures of this side."""
+    source, target, size = Bundle(stand_in), Bundle(bundle), (side, side)
+    plans = {
+        name: replace(
+            plan,
+            covers=replace(plan.covers, sizes=(SizeRange(size, size),)),
+            denoiser_digest=target.manifest.graphs["denoiser"].digest,
+        )
+        for name, plan in source.manifest.plans.items()
+    }
+
+    def with_plans(manifest: Manifest) -> Manifest:
+        for folder in derived_folders(stand_in, source.manifest):  # here, or a writer would clear them away
+            shutil.copytree(folder, bundle / folder.relative_to(stand_in))
+        return replace(manifest, plans=plans)
+
+    target.update(with_plans)
 
 
 def time_diffusers(track: Track, *arguments: Any) -> None:
