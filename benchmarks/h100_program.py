@@ -1,6 +1,6 @@
 """Compile a bundle's graph for an H100 without one, and list the kernels. Needs `jax[cuda13]`.
 
-JAX 0.12 cannot compile cuDNN's attention with no device: use 0.11, or `--choose tokamax`.
+JAX 0.12 cannot compile cuDNN's attention with no device: use 0.11, or `--choose Hopper`.
 """
 
 import functools
@@ -49,13 +49,13 @@ def compile_for_h100(model: OnnxGraph, inputs: dict[str, tuple[Any, Any]], wante
         *_, last = choice.candidates
         return choice.candidates[next((name for name in wanted if name in choice.candidates), last)](*arguments)
 
-    os.environ.update(JAX_SKIP_CUDA_CONSTRAINTS_CHECK="1", TOKAMAX_CROSS_COMPILE="1")
+    os.environ["JAX_SKIP_CUDA_CONSTRAINTS_CHECK"] = "1"
     device = topologies.get_topology_desc("h100", "cuda", target_config=H100, topology="1x1x1").devices[0]
     spec = functools.partial(jax.ShapeDtypeStruct, sharding=jax.sharding.make_single_device_sharding(device))
     options, model = compiler_options(model), for_gpu(model, choose)
     weights = {name: spec(array.shape, array.dtype) for name, array in model.weights.items()}
     function = jax.jit(functools.partial(lower, model), compiler_options=options)
-    # JAX and tokamax ask the local device whether their attention will work.
+    # Each attention asks the local device whether it will work.
     with (
         mock.patch.object(fused_attention_stablehlo, "check_compute_capability", return_value=True),
         mock.patch.object(fused_attention_stablehlo, "is_cuda_compute_capability_equal", return_value=False),

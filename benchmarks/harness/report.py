@@ -16,7 +16,7 @@ from benchmarks.harness.race import Race, Row
 from benchmarks.harness.workloads import Workload
 from fewstep.metrics import psnr
 
-PACKAGES = ("torch", "diffusers", "jax", "tokamax", "onnxruntime", "onnxruntime-gpu", "tensorrt", "tensorrt-rtx")
+PACKAGES = ("torch", "diffusers", "jax", "onnxruntime", "onnxruntime-gpu", "tensorrt", "tensorrt-rtx")
 REFERENCE = "diffusers eager"
 
 

@@ -6,6 +6,7 @@ Without a GPU that form runs on the CPU, with JAX's own attention as a test doub
 import functools
 import shutil
 import time
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +20,7 @@ from torch.nn import functional
 import fewstep
 from fewstep.backends import gpus, open_backend
 from fewstep.backends.graphs.model import OnnxModel
-from fewstep.backends.xla import XlaBackend, choices, fused, gpu_attention
+from fewstep.backends.xla import XlaBackend, choices, fused, gpu_attention, hopper_attention
 from fewstep.backends.xla.choices import Choice, Chooser, Trial
 from fewstep.backends.xla.gpu_attention import MANY_KEYS, whole_tiles
 from fewstep.bundle import Bundle
@@ -88,6 +89,44 @@ def test_spare_keys_change_no_attention(request, device, kernel, padded):
     np.testing.assert_allclose(mixed[:, :32].swapaxes(1, 2), expected, atol=6e-3)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("dtype", "head_size", "parts", "spare"),
+    [
+        (jnp.float16, 64, [1024, 333], 0),
+        (jnp.float16, 64, [1024, 93], 0),
+        (jnp.float16, 64, [1152], 127),
+        (jnp.bfloat16, 64, [1030], 0),
+        (jnp.float16, 128, [1280, 512], 0),
+        (jnp.bfloat16, 128, [1101], 0),
+    ],
+)
+def test_hoppers_kernel_is_torchs_attention(dtype, head_size, parts, spare):
+    """It has more tasks than a GPU has multiprocessors, and scores that rise and fall far along the keys."""
+    if not gpu_attention.hopper_takes(head_size):
+        pytest.skip("not a Hopper GPU")
+    random, tokens, keys = np.random.default_rng(0), sum(parts), sum(parts) - spare
+    query, key, value = random.standard_normal((3, 2, tokens, 12, head_size))
+    query[:, :, :2] += 2
+    key[:, :, 0] += np.linspace(-4, 4, tokens)[:, None]
+    key[:, :, 1] -= np.linspace(-4, 4, tokens)[:, None]
+    query, key, value = (x.astype(dtype) for x in (query, key, value))
+    wide = (torch.tensor(x.astype(np.float64)).transpose(1, 2) for x in (query, key[:, :keys], value[:, :keys]))
+    expected = functional.scaled_dot_product_attention(*wide).transpose(1, 2)
+    apart = (np.split(x, np.cumsum(parts[:-1], dtype=int), 1) for x in (query, key, value))
+    mixed = hopper_attention.attention(*apart, key_count=keys, scale=head_size**-0.5)
+    np.testing.assert_allclose(np.concatenate(mixed, 1).astype(float), expected, atol=4 * float(jnp.finfo(dtype).eps))
+
+
+@pytest.mark.parametrize("head_size", hopper_attention.BY_HEAD_SIZE)
+def test_hoppers_kernel_traces_with_this_jax(monkeypatch, head_size):
+    """A trial would reject it without a word if Pallas changed."""
+    monkeypatch.setattr(jax.extend.backend, "get_default_device", lambda: SimpleNamespace(core_count=132))
+    parts = [jax.ShapeDtypeStruct((2, tokens, 3, head_size), jnp.float16) for tokens in (256, 333)]
+    attend = functools.partial(hopper_attention.attention.__wrapped__, key_count=589, scale=1.0)
+    assert jax.eval_shape(attend, parts, parts, parts) == parts
+
+
 def test_jax_gives_cudnns_log_total_in_fp32(monkeypatch):
     monkeypatch.setattr(fused_attention_stablehlo, "check_cudnn_version", lambda: 91000)
     monkeypatch.setattr(fused_attention_stablehlo, "check_is_flash_attention", lambda *_, **__: None)
@@ -149,12 +188,34 @@ def test_the_fastest_candidate_that_agrees_wins_and_is_remembered(trials):
         run(jnp.ones(8))
 
 
+@pytest.fixture
+def hopper_double(monkeypatch):
+    def attention(queries, keys, values, *, key_count, scale):
+        joined = (jnp.concatenate(parts, 1) for parts in (queries, keys, values))
+        mixed = gpu_attention.plain(*joined, keys=key_count, scale=scale)
+        return jnp.split(mixed, np.cumsum([part.shape[1] for part in queries[:-1]], dtype=int), 1)
+
+    monkeypatch.setattr(hopper_attention, "attention", attention)
+    for module in (fused, gpu_attention):
+        monkeypatch.setattr(module, "hopper_takes", lambda _: True)
+    monkeypatch.setattr(fused, "KEY_TILE", 1)
+
+
+def last_is_fastest(runs):
+    return {name: 0.5**at for at, name in enumerate(runs)}
+
+
+def test_tokens_that_stay_apart_give_the_picture(models, trials, monkeypatch, cudnn_double, hopper_double):
+    monkeypatch.setattr(choices, "time_in_turns", last_is_fastest)
+    monkeypatch.setattr(fused, "MANY_KEYS", 100)
+    root = calibrated(models, "fp16", "tiny:sd3-medium")
+    assert psnr(as_for_a_gpu(root, "fp16"), picture(root)) > 50
+    assert {trial.winner for trial in trials()} == {"in place", "Hopper", "Hopper, apart"}
+
+
 @on_both
 @pytest.mark.parametrize("precision", ["fp16", "fp8"])
 def test_every_candidate_agrees_and_gives_the_picture(request, models, trials, monkeypatch, device, precision):
-    def last_is_fastest(runs):
-        return {name: 0.5**at for at, name in enumerate(runs)}
-
     if device == "cpu":
         request.getfixturevalue("cudnn_double")
     monkeypatch.setattr(choices, "time_in_turns", last_is_fastest)

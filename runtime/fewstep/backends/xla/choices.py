@@ -19,7 +19,9 @@ from fewstep.version import __version__
 CACHE_FOLDER = "xla-choices"
 # A candidate must take less than this share of the best earlier one's time, so that noise does not pick.
 MARGIN = 0.97
-ROUNDS, RUNS = 5, 4
+ROUNDS, RUNS = 5, 3
+# Launching a program takes longer than a small kernel does, so a trial's program repeats it on up to this much input.
+REPEATED_BYTES, MAX_REPEATS = 2**27, 16
 
 
 class Choice(NamedTuple):
@@ -72,20 +74,23 @@ class Chooser:
         noise = {
             at: jax.device_put(_noise(x, at), self._device) for at, x in enumerate(leaves) if isinstance(x, jax.Array)
         }
+        repeats = min(math.ceil(REPEATED_BYTES / sum(x.nbytes for x in noise.values())), MAX_REPEATS)
 
         def compiled(candidate: Callable[..., Any]) -> Callable[[], Any]:
+            @jax.jit
             def run(arrays: dict[int, Any]) -> Any:
                 return candidate(*tree.unflatten(arrays.get(at, leaf) for at, leaf in enumerate(leaves)))
 
-            program = jax.jit(run, compiler_options=self._options)
-            return lambda: program(noise)
+            # As separate arguments, the repeats cannot be merged.
+            program = jax.jit(lambda each: list(map(run, each)), compiler_options=self._options)
+            return lambda: program([noise] * repeats)
 
         (first, proven), *others = choice.candidates.items()
         runs, rejected = {first: compiled(proven)}, {}
-        expected = runs[first]()
+        expected = runs[first]()[0]
         for name, candidate in others:
             try:
-                error = float(_distance((run := compiled(candidate))(), expected))
+                error = float(_distance((run := compiled(candidate))()[0], expected))
             except Exception as failure:  # each library refuses a shape or a GPU in its own way
                 rejected[name] = f"{type(failure).__name__}: {failure}"[:300]
                 continue
@@ -96,7 +101,7 @@ class Chooser:
         seconds, winner = time_in_turns(runs), first
         for name in runs:
             winner = name if seconds[name] < MARGIN * seconds[winner] else winner
-        return Trial(subject, winner, seconds, rejected)
+        return Trial(subject, winner, {name: each / repeats for name, each in seconds.items()}, rejected)
 
 
 def time_in_turns(runs: Mapping[str, Callable[[], Any]]) -> dict[str, float]:
@@ -105,7 +110,9 @@ def time_in_turns(runs: Mapping[str, Callable[[], Any]]) -> dict[str, float]:
     for _ in range(ROUNDS):
         for name, run in runs.items():
             started = time.perf_counter()
-            jax.block_until_ready([run() for _ in range(RUNS)])
+            for _ in range(RUNS - 1):
+                run()
+            jax.block_until_ready(run())
             seconds[name] = min(seconds[name], (time.perf_counter() - started) / RUNS)
     return seconds
 

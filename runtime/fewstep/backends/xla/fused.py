@@ -9,7 +9,16 @@ from jax import lax
 
 from fewstep.backends.xla import kernels, quantized
 from fewstep.backends.xla.choices import Choice, Choose
-from fewstep.backends.xla.gpu_attention import MANY_KEYS, cudnn_takes, fastest_attention, gpu_attention, whole_tiles
+from fewstep.backends.xla.gpu_attention import (
+    KEY_TILE,
+    MANY_KEYS,
+    cudnn_takes,
+    fastest_attention,
+    gpu_attention,
+    hopper_apart,
+    hopper_takes,
+    whole_tiles,
+)
 from fewstep.backends.xla.operators import concat_pair
 from fewstep.backends.xla.quantized import Dequantized
 
@@ -45,10 +54,26 @@ def joint_attention(x: Any, *operands: Any, scale: float, choose: Choose) -> Any
     if tokens < MANY_KEYS or not cudnn_takes(head_size):
         heads_first = (jnp.swapaxes(_joined(x, *part), 1, 2) for part in parts)
         return gpu_attention(*heads_first, scale=scale, choose=choose)
-    joins = {"copied": lambda *operands: whole_tiles(_joined(*operands)), "in place": _joined_in_place}
-    candidates = {name: functools.partial(_each, join) for name, join in joins.items()}
-    joined = choose(Choice("projections and joins", candidates, PRODUCT_TOLERANCE), x, parts)
-    return jnp.swapaxes(fastest_attention(*joined, keys=tokens, scale=scale, choose=choose)[:, :tokens], 1, 2)
+
+    def joined(x: Any, parts: Any) -> list[Any]:
+        joins = {"copied": lambda *operands: whole_tiles(_joined(*operands)), "in place": _joined_in_place}
+        candidates = {name: functools.partial(_each, join) for name, join in joins.items()}
+        inputs = choose(Choice("projections and joins", candidates, PRODUCT_TOLERANCE), x, parts)
+        mixed = fastest_attention(*inputs, keys=tokens, scale=scale, choose=choose)
+        return [mixed[:, : tokens - words], mixed[:, tokens - words : tokens]]
+
+    def apart(x: Any, parts: Any) -> list[Any]:
+        shape = rows, -1, *operands[2].shape[2:]
+        inputs = ([_finished_product(x, weight, bias).reshape(shape), text] for weight, bias, text in parts)
+        return hopper_apart(*inputs, keys=tokens, scale=scale)
+
+    candidates = {"joined": joined}
+    if hopper_takes(head_size) and (tokens - words) % KEY_TILE == 0:
+        candidates["Hopper, apart"] = apart
+    mixed = choose(Choice("projections and attention", candidates, PRODUCT_TOLERANCE), x, parts)
+    # With the heads merged, as where the graph splits it again, XLA drops this join.
+    merged = jnp.concatenate([part.reshape(*part.shape[:2], -1) for part in mixed], 1)
+    return jnp.swapaxes(merged.reshape(rows, tokens, -1, head_size), 1, 2)
 
 
 def _each(join: Any, x: Any, parts: Any) -> list[Any]:

@@ -1,11 +1,10 @@
 """Attention on a GPU. Here tokens come before heads, which is how the projections leave them."""
 
 import functools
-import importlib.util
-import logging
 from typing import Any
 
 import jax
+import jax.extend.backend
 import jax.numpy as jnp
 from jax import lax
 
@@ -18,7 +17,7 @@ CUDNN_MAX_HEAD = 128
 # cuDNN is about a tenth faster if the count of keys is a multiple of its tile.
 KEY_TILE = 128
 # With fewer keys, attention takes too little time to be worth a trial.
-MANY_KEYS = 2048
+MANY_KEYS = 1024
 # The mean of this many keys stands for the mean of all.
 MEAN_KEYS = 512
 
@@ -42,13 +41,18 @@ def cudnn_takes(head_size: int) -> bool:
     return head_size <= CUDNN_MAX_HEAD and head_size % 8 == 0
 
 
+def hopper_takes(head_size: int) -> bool:
+    capability = getattr(jax.extend.backend.get_default_device(), "compute_capability", None)
+    return capability == "9.0" and head_size in (64, 128)
+
+
 def fastest_attention(query: Any, key: Any, value: Any, *, keys: int, scale: float, choose: Choose) -> Any:
     """Attend to the first `keys` keys. Any others only fill the last tile."""
     kernels = {"cudnn": plain}
-    if importlib.util.find_spec("tokamax"):
-        kernels["tokamax"] = mosaic
     if keys % KEY_TILE:
         kernels |= {"cudnn, masked keys": masked, "cudnn, filler keys": filled}
+    if hopper_takes(query.shape[-1]):
+        kernels["Hopper"] = hopper
     candidates = {name: functools.partial(kernel, keys=keys, scale=scale) for name, kernel in kernels.items()}
     choice = Choice(f"attention to {keys} keys", candidates, 4 * float(jnp.finfo(query.dtype).eps))
     return choose(choice, query, key, value)
@@ -81,14 +85,15 @@ def filled(query: Any, key: Any, value: Any, *, keys: int, scale: float) -> Any:
     return (mixed * gain[..., None]).astype(mixed.dtype)
 
 
-def mosaic(query: Any, key: Any, value: Any, *, keys: int, scale: float) -> Any:
-    import tokamax
+def hopper(query: Any, key: Any, value: Any, *, keys: int, scale: float) -> Any:
+    return hopper_apart([query], [key], [value], keys=keys, scale=scale)[0]
 
-    logging.getLogger("absl").addFilter(_is_not_a_cache_miss)
-    lengths = jnp.full(len(key), keys, jnp.int32) if keys < key.shape[1] else None
-    return tokamax.dot_product_attention(
-        query, key, value, scale=scale, key_value_seq_lengths=lengths, implementation="mosaic"
-    )
+
+def hopper_apart(*parts: list[Any], keys: int, scale: float) -> list[Any]:
+    """Take the queries, the keys and the values each in parts. All but the last part must fill whole tiles."""
+    from fewstep.backends.xla import hopper_attention  # if Pallas changes, only this candidate fails
+
+    return hopper_attention.attention(*parts, key_count=keys, scale=scale)
 
 
 def whole_tiles(x: Any, before: int = 0) -> Any:
@@ -109,8 +114,3 @@ def _cudnn_with_log_total(query: Any, key: Any, value: Any, scale: float) -> tup
 
     mixed, log_total = dot_product_attention(query, key, value, scale=scale, return_residual=True)
     return mixed, jnp.swapaxes(log_total, 1, 2)
-
-
-def _is_not_a_cache_miss(record: logging.LogRecord) -> bool:
-    """tokamax would warn, for each block, that it has no tuned settings for this shape and takes its defaults."""
-    return not str(record.msg).startswith("Autotuning cache miss")
