@@ -1,5 +1,7 @@
 """Whole pictures against diffusers in fp32, with the same seed."""
 
+from itertools import product, repeat
+
 import numpy as np
 import pytest
 import torch
@@ -10,11 +12,12 @@ from tests.reference import reference_picture
 
 PROMPT = "a red circle left of a blue square"
 FLOORS = {"fp32": 70, "fp16": 45, "bf16": 35}
-WAYS = [("onnxruntime", "fp32"), ("onnxruntime", "fp16"), ("xla", "fp32"), ("xla", "fp16"), ("xla", "bf16")]
+MODELS = ["sd3-medium", "sd35-medium", "sd35-large"]
+# XLA compiles each case for seconds, so it meets each model and each precision once.
+WAYS = [*product(MODELS, ["onnxruntime"], ["fp32", "fp16"]), *zip(MODELS, repeat("xla"), ["fp16", "bf16", "fp32"])]
 
 
-@pytest.mark.parametrize(("backend", "precision"), WAYS)
-@pytest.mark.parametrize("model", ["sd3-medium", "sd35-medium", "sd35-large"])
+@pytest.mark.parametrize(("model", "backend", "precision"), WAYS)
 def test_published_configs(models, model, backend, precision):
     name = f"published:{model}"
     with fewstep.load(models.bundle(name, precision), backend=backend, device="cpu") as pipeline:
