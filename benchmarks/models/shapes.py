@@ -106,15 +106,22 @@ UNET = Component(
     {"sample_size": 64, "cross_attention_dim": 768},
     {
         "sample_size": 8,
-        "block_out_channels": [32, 32, 64, 64],
+        "block_out_channels": [32, 64, 64],
+        "down_block_types": ["CrossAttnDownBlock2D", "CrossAttnDownBlock2D", "DownBlock2D"],
+        "up_block_types": ["UpBlock2D", "CrossAttnUpBlock2D", "CrossAttnUpBlock2D"],
         "layers_per_block": 1,
         "attention_head_dim": 1,
         "cross_attention_dim": 32,
         "norm_num_groups": 8,
     },
 )
+XL_BLOCKS = {
+    "down_block_types": ["DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"],
+    "up_block_types": ["CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"],
+}
 XL_UNET = UNET.changed(
     {
+        **XL_BLOCKS,
         "block_out_channels": [32, 32, 64],
         "attention_head_dim": [1, 1, 2],
         "transformer_layers_per_block": [1, 1, 2],
@@ -124,8 +131,7 @@ XL_UNET = UNET.changed(
     },
     sample_size=128,
     block_out_channels=[320, 640, 1280],
-    down_block_types=["DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"],
-    up_block_types=["CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"],
+    **XL_BLOCKS,
     attention_head_dim=[5, 10, 20],
     transformer_layers_per_block=[1, 2, 10],
     cross_attention_dim=2048,

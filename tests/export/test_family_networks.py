@@ -340,7 +340,7 @@ def test_a_checkpoint_with_v_prediction_and_karras_sigmas(models, tmp_path):
     [
         ("sd15", "unet", {"in_channels": 8}, "in_channels to 8; fewstep implements 4, 9"),
         ("sd15", "unet", {"resnet_time_scale_shift": "scale_shift"}, "implements 'default'"),
-        ("sd15", "unet", {"attention_head_dim": [1, 1]}, r"the list \[1, 1\] for 4 blocks"),
+        ("sd15", "unet", {"attention_head_dim": [1, 1]}, r"the list \[1, 1\] for 3 blocks"),
         ("sd15", "unet", {"cross_attention_dim": 48}, "belong to one model"),
         ("sd15", "text_encoder", {"use_attention_mask": True}, "use_attention_mask"),
         ("sd15", "text_encoder", {"num_attention_heads": 64}, "64 equal heads"),
