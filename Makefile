@@ -4,19 +4,21 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --quiet --python
 TRITON := build/triton
 
-.PHONY: test pytest test-triton lint reference demo gpu-check
+.PHONY: test pytest test-slow test-triton lint reference demo gpu-check
 
 test: lint pytest
 
+pytest: MARKS = "not slow"
+test-slow: MARKS = slow
 # Idle threads spin, on a core that another worker needs.
-pytest: export OMP_NUM_THREADS = 1
-pytest: export ORT_INTRA_OP_NUM_THREADS = 1
+pytest test-slow: export OMP_NUM_THREADS = 1
+pytest test-slow: export ORT_INTRA_OP_NUM_THREADS = 1
 # The tests' models take longer to compile than to run.
-pytest: export XLA_FLAGS = --xla_backend_optimization_level=0
+pytest test-slow: export XLA_FLAGS = --xla_backend_optimization_level=0
 # Three workers keep two cores busy, since tests also wait for servers, downloads and each other's models.
 # Ordered by their count of tests, the files with one long test would run last, alone.
-pytest: $(VENV)/.dev
-	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
+pytest test-slow: $(VENV)/.dev
+	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder -m $(MARKS)
 
 # Triton has no back end for the project's Python. Later clients cap ml-dtypes, and of pytriton only the server is used.
 test-triton: | $(BIN)/uv

@@ -45,6 +45,7 @@ def test_the_rehearsal_runs_every_stage(tmp_path):
     assert (tmp_path / "results.md").read_text().count("Frames a second") == 2
 
 
+@pytest.mark.slow
 def test_the_rehearsal_of_one_large_model(tmp_path):
     (scores,) = rehearse(tmp_path, "--model=flux2-klein", "--without=server").values()
     assert scores["fewstep onnxruntime fp16"]["psnr"] >= 45

@@ -14,6 +14,7 @@ from fewstep_calibration.distill.trainer import Trainer
 from fewstep_export.export import export
 from tests.calibration.test_distill import opened, small
 from tests.loras import OPTIONS, PROMPT, fresh_pipeline, with_room
+from tests.marks import slow
 
 RECIPE = small(guidance=(2.0, 8.0), embed_guidance=True, train_steps=2, learning_rate=0.02)
 
@@ -63,7 +64,7 @@ def test_sd3s_bundle_is_the_student_that_was_trained(models, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "kind"), [("tiny:sd15", "LatentConsistencyModelPipeline"), ("tiny:sdxl", "StableDiffusionXLPipeline")]
+    ("name", "kind"), [("tiny:sd15", "LatentConsistencyModelPipeline"), slow("tiny:sdxl", "StableDiffusionXLPipeline")]
 )
 def test_diffusers_runs_the_saved_unet(models, name, kind, tmp_path, monkeypatch):
     checkpoint, path = models.checkpoint(name), tmp_path / "lcm.safetensors"

@@ -15,7 +15,7 @@ def test_a_plan_and_int8_keep_its_photographs(tmp_path, monkeypatch):
     for command in [
         "export google/ddpm-cifar10-32 b --sampler ddim --schedule even --steps 28 --no-clip-sample",
         "tune b --pictures 4 --quick --device cpu",
-        "calibrate b --precision int8 --pictures 2 --device cpu",
+        "calibrate b --precision int8 --pictures 2 --steps 10 --device cpu",
         "generate b --seed 0 -o exact.png --device cpu",
         "generate b --seed 0 -o fast.png --device cpu --precision int8 --plan fast",
     ]:

@@ -80,6 +80,7 @@ def test_the_search_weighs_a_controlnets_layers_too(bundle):
     assert all(0 < layer.sensitivity < 0.5 for layer in own)
 
 
+@pytest.mark.slow
 def test_a_unet_with_a_controlnet_and_an_ip_adapter(models, tmp_path):
     bundle = shutil.copytree(controlled_bundle(models, "sd15"), tmp_path / "bundle")
     steering = {"control_image": {"a": drawn(1, 64, 64)}, "ip_adapter_image": drawn(2)}

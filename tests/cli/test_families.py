@@ -6,9 +6,10 @@ import pytest
 from click.testing import CliRunner
 
 from fewstep_cli.main import main
+from tests.marks import slow
 
 
-@pytest.mark.parametrize("model", ["sd15", "lcm-sdxl", "flux-kontext", "flux2-klein", "z-image-turbo"])
+@pytest.mark.parametrize("model", ["sd15", slow("lcm-sdxl"), "flux-kontext", slow("flux2-klein"), "z-image-turbo"])
 def test_commands(models, tmp_path, model):
     bundle = shutil.copytree(models.bundle(f"tiny:{model}", "fp16"), tmp_path / "bundle")
     small = ["--size", 64, "--steps", 4, "--max-sequence-length", 32]

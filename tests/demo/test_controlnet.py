@@ -9,6 +9,7 @@ from demo.outlines import in_outlines
 from demo.shapes import draw, shuffled_prompts
 from fewstep_cli.main import main
 from fewstep_export.export import export
+from tests.marks import slow
 from tests.models import DEMO, ROOT
 from tests.test_docs import blocks, commands
 
@@ -21,7 +22,7 @@ def bundle(tmp_path_factory):
     return export(DEMO, tmp_path_factory.mktemp("outlined"), **options).root
 
 
-@pytest.mark.parametrize("backend", ["onnxruntime", "xla"])
+@pytest.mark.parametrize("backend", ["onnxruntime", slow("xla")])
 def test_shapes_are_painted_in_their_outlines(bundle, backend):
     with fewstep.load(bundle, backend=backend, device="cpu") as pipeline:
         assert placed_share(pipeline, PROMPTS, num_inference_steps=12) >= 0.9

@@ -91,6 +91,7 @@ def test_with_no_mask_an_inpainting_network_repaints_everything(inpainting):
     assert np.array_equal(*pictures)
 
 
+@pytest.mark.slow
 def test_a_pruned_inpainting_network_with_latent_statistics_builds(tmp_path):
     pytest.importorskip("tensorrt_rtx")
     from fewstep_export.engines.build import build

@@ -10,6 +10,7 @@ from click.testing import CliRunner
 import fewstep
 from fewstep.metrics import psnr
 from fewstep_cli.main import main
+from tests.marks import slow
 from tests.reference import reference_picture
 
 PROMPT = "a red circle left of a blue square"
@@ -24,7 +25,7 @@ def options_for(model):
     return SMALL | ({"max_sequence_length": 32} if "flux" in model else {})
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("precision", ["fp32", slow("fp16")])
 @pytest.mark.parametrize("model", MODELS)
 def test_published_configs(models, model, precision):
     """diffusers is left to its own guidance scale, so the bundle's default is checked too."""
@@ -36,7 +37,7 @@ def test_published_configs(models, model, precision):
 
 
 @pytest.mark.parametrize(
-    ("model", "precision"), [("sd15", "fp32"), ("lcm-sdxl", "fp16"), ("flux-dev", "fp16"), ("flux-schnell", "bf16")]
+    ("model", "precision"), [("sd15", "fp32"), slow("lcm-sdxl", "fp16"), ("flux-dev", "fp16"), ("flux-schnell", "bf16")]
 )
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_xla(models, model, precision, device):

@@ -1,23 +1,21 @@
 """Whole pictures against diffusers in fp32, with the same seed."""
 
-from itertools import product, repeat
-
 import numpy as np
 import pytest
 import torch
 
 import fewstep
 from fewstep.metrics import psnr
+from tests.marks import slow
 from tests.reference import reference_picture
 
 PROMPT = "a red circle left of a blue square"
 FLOORS = {"fp32": 70, "fp16": 45, "bf16": 35}
-MODELS = ["sd3-medium", "sd35-medium", "sd35-large"]
-# XLA compiles each case for seconds, so it meets each model and each precision once.
-WAYS = [*product(MODELS, ["onnxruntime"], ["fp32", "fp16"]), *zip(MODELS, repeat("xla"), ["fp16", "bf16", "fp32"])]
+WAYS = [("onnxruntime", "fp32"), ("onnxruntime", "fp16"), *(slow("xla", each) for each in FLOORS)]
 
 
-@pytest.mark.parametrize(("model", "backend", "precision"), WAYS)
+@pytest.mark.parametrize(("backend", "precision"), WAYS)
+@pytest.mark.parametrize("model", ["sd3-medium", "sd35-medium", "sd35-large"])
 def test_published_configs(models, model, backend, precision):
     name = f"published:{model}"
     with fewstep.load(models.bundle(name, precision), backend=backend, device="cpu") as pipeline:
@@ -37,7 +35,7 @@ def test_xla_on_a_gpu(models, precision):
     assert psnr(picture, reference_picture(models.checkpoint("tiny"), PROMPT, **options)) >= FLOORS[precision]
 
 
-@pytest.mark.parametrize(("precision", "floor"), [("fp32", 50), ("fp16", 35)])
+@pytest.mark.parametrize(("precision", "floor"), [slow("fp32", 50), ("fp16", 35)])
 @pytest.mark.parametrize("backend", ["onnxruntime", "xla"])
 def test_demo_model(models, backend, precision, floor):
     expected = reference_picture(models.checkpoint("demo"), PROMPT, seed=3, max_sequence_length=16)

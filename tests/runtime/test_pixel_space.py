@@ -14,6 +14,7 @@ from benchmarks.models.random_weights import write_random_model
 from fewstep.metrics import psnr
 from fewstep_cli.main import main
 from fewstep_export.export import export
+from tests.marks import slow
 
 CIFAR = "google/ddpm-cifar10-32"
 
@@ -118,7 +119,7 @@ def test_every_command_works_with_no_prompt(models, tmp_path, monkeypatch):
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("kind", ["DDPMPipeline", "DDIMPipeline"])
+@pytest.mark.parametrize("kind", [slow("DDPMPipeline"), "DDIMPipeline"])
 def test_the_published_model_gives_diffusers_picture(models, kind):
     bundle = models.once("cifar10-fp32", lambda path: export(CIFAR, path, precision="fp32"))
     expected = theirs(getattr(diffusers, kind).from_pretrained(CIFAR), num_inference_steps=8)

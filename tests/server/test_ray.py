@@ -38,6 +38,7 @@ def test_the_example_builds_only_with_a_key_and_takes_a_gpu_for_each_replica(mon
     assert (deployment.num_replicas, deployment.ray_actor_options["num_gpus"]) == (2, 1)
 
 
+@pytest.mark.slow
 def test_no_picture_is_lost_when_a_replica_is_killed_under_load(bundle):
     with tempfile.TemporaryDirectory() as home:  # short, since Ray keeps sockets in it
         run_isolated("tests.server.test_ray:kill_a_replica", bundle, home)

@@ -269,8 +269,9 @@ DEMO_PROMPTS = DEMO.parent / "prompts.txt"
 
 def test_the_demo_model_survives(models, tmp_path):
     root = shutil.copytree(models.bundle("demo", "fp16"), tmp_path / "bundle")
+    steps = {"num_inference_steps": 14}
     for precision, floor in [("int8", 32), ("fp8", 27)]:
-        found = calibrate(root, precision, read_prompts(DEMO_PROMPTS), pictures=12, device="cpu")
+        found = calibrate(root, precision, read_prompts(DEMO_PROMPTS), pictures=12, settings=steps, device="cpu")
         assert found.quality.psnr >= floor
         assert found.share >= 0.9
 

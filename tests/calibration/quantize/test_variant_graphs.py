@@ -25,6 +25,7 @@ from fewstep_calibration.runner import Runner
 from fewstep_export.export import export
 from fewstep_export.graph import DTYPES
 from tests.graphs import run_graph
+from tests.marks import slow
 from tests.variants import QUICK, calibrated, picture
 
 
@@ -142,7 +143,7 @@ def build_for_sm89(bundle, name, graph, path):
 @pytest.mark.parametrize(
     ("precision", "options", "device"),
     [
-        ("int8", {"activations": "per-token"}, "cpu"),
+        slow("int8", {"activations": "per-token"}, "cpu"),
         ("int8", {"activations": "per-token"}, "cuda"),
         ("int8", {"activations": "static"}, "cuda"),
         ("fp8", {}, "cuda"),
@@ -179,6 +180,7 @@ def test_tensorrt_builds_the_graphs_that_calibration_runs(models, tmp_path):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_8_bit_t5_keeps_every_tokens_direction(models, tmp_path):
     import torch
     import transformers

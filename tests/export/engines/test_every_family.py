@@ -16,6 +16,7 @@ from fewstep_export.engines.kernels import count_kernels
 from fewstep_export.engines.profiles import shapes_for
 from fewstep_export.engines.targets import choose_toolchain
 from fewstep_export.graph import DTYPES
+from tests.marks import slow
 
 
 def kind_of(graph):
@@ -24,7 +25,7 @@ def kind_of(graph):
     return xxhash.xxh64_hexdigest(repr(sorted(forms)).encode())
 
 
-@pytest.mark.parametrize("precision", DTYPES)
+@pytest.mark.parametrize("precision", [name if name == "fp16" else slow(name) for name in DTYPES])
 @pytest.mark.parametrize("model", MODELS)
 def test_every_graph_builds_in_its_precision_with_attention_fused(models, monkeypatch, model, precision):
     monkeypatch.setattr(gpus, "find_gpus", tuple)
