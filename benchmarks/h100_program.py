@@ -1,6 +1,6 @@
 """Compile a bundle's graph for an H100 without one, and list the kernels. Needs `jax[cuda13]`.
 
-JAX 0.12 cannot compile cuDNN's attention with no device: use 0.11, or `--choose Hopper`.
+JAX 0.12 cannot compile cuDNN's attention with no device: use 0.11, unless the Hopper kernel takes all of it.
 """
 
 import functools
