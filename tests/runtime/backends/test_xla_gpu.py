@@ -188,6 +188,17 @@ def test_the_fastest_candidate_that_agrees_wins_and_is_remembered(trials):
         run(jnp.ones(8))
 
 
+def test_rounding_in_wide_projections_does_not_reject_an_attention(trials):
+    def attend(dtype, x, weight):
+        query, key, value = (x @ weight.T).astype(dtype).astype(np.float32).reshape(-1, 3, 1, 64).swapaxes(0, 1)
+        return jax.nn.dot_product_attention(query, key, value)
+
+    candidates = {str(dtype): functools.partial(attend, dtype) for dtype in (jnp.float32, jnp.bfloat16)}
+    choice = Choice("test", candidates, fused.PRODUCT_TOLERANCE)
+    Chooser(jax.devices("cpu")[0], {"xla_allow_excess_precision": False})(choice, *[jnp.ones((192, 1536))] * 2)
+    assert [trial.rejected for trial in trials()] == [{}]
+
+
 @pytest.fixture
 def hopper_double(monkeypatch):
     def attention(queries, keys, values, *, key_count, scale):

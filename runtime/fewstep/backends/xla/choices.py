@@ -120,7 +120,9 @@ def time_in_turns(runs: Mapping[str, Callable[[], Any]]) -> dict[str, float]:
 def _noise(like: Any, seed: int) -> Any:
     # Drawing millions of values would take longer than the trial. With a prime period, no two rows are equal.
     values = np.random.default_rng(seed).standard_normal(min(like.size, 1_000_003), np.float32)
-    return np.resize((values * (16 if like.dtype.itemsize == 1 else 1)).astype(like.dtype), like.shape)
+    # Products of matrices stay near 1. Larger ones would let rounding decide a softmax, and candidates would disagree.
+    deviation = 16 if like.dtype.itemsize == 1 else like.shape[1] ** -0.25 if like.ndim == 2 else 1
+    return np.resize((values * deviation).astype(like.dtype), like.shape)
 
 
 @jax.jit
